@@ -1,0 +1,15 @@
+"""A batch is one flat run of tokens, for training, scoring and generation alike."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from homespun.ops.layout import Layout
+
+
+@dataclass(frozen=True)
+class Batch:
+    ids: Tensor  # [tokens]
+    layout: Layout
+    scored: Tensor  # the rows, ascending, whose next token is wanted
+    targets: Tensor | None = None  # the token that follows each scored row, where it is known

@@ -1,0 +1,116 @@
+"""The one decoder. A `Spec` says which family it is; `Ops` does all of its arithmetic."""
+
+from collections.abc import Iterator
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from homespun.model.batch import Batch
+from homespun.model.spec import Spec
+from homespun.ops.layers import Linear, Norm, Weight
+from homespun.ops.layout import Attention, LayerCache, Layout, Rotation
+from homespun.ops.reference import Ops
+
+Cache = list[LayerCache]
+LINEARS = ("qkv", "out", "up", "down")
+
+
+class Layer(nn.Module):
+    """Attention, then a feed-forward block. The loader attaches the parts."""
+
+    attention_norm: Norm
+    qkv: Linear  # outputs: every query head, then every key head, then every value head
+    query_norm: Norm
+    key_norm: Norm
+    out: Linear
+    mlp_norm: Norm
+    up: Linear  # outputs: the gate, if there is one, then the value
+    down: Linear
+
+    def __init__(self, spec: Spec, shape: Attention) -> None:
+        super().__init__()
+        self.spec = spec
+        self.shape = shape
+
+    def forward(
+        self,
+        x: Tensor,
+        ops: Ops,
+        layout: Layout,
+        rotation: Rotation | None,
+        cache: LayerCache | None = None,
+        rows: Tensor | None = None,
+    ) -> tuple[Tensor, LayerCache | None]:
+        """With `rows`, the other tokens only lend their keys and values, and get no output."""
+        qkv = ops.project(x, self.qkv, first=self.attention_norm)
+        if self.spec.head_norms:
+            qkv = self._norm_heads(qkv, ops)
+        mixed, cache = ops.attend(qkv, self.shape, layout, rotation, cache)
+        if rows is not None:
+            x, mixed = x[rows], mixed[rows]
+        attended = ops.project(mixed, self.out, onto=x)
+        inner = ops.project(x if self.spec.parallel else attended, self.up, first=self.mlp_norm)
+        return ops.project(inner, self.down, first=self.spec.nonlinearity, onto=attended), cache
+
+    def _norm_heads(self, qkv: Tensor, ops: Ops) -> Tensor:
+        heads, kv_heads, head_size = self.shape[:3]
+        queries, keys, values = qkv.unflatten(1, (-1, head_size)).split([heads, kv_heads, kv_heads], dim=1)
+        normed = [ops.norm(queries, self.query_norm), ops.norm(keys, self.key_norm), values]
+        return torch.cat(normed, dim=1).flatten(1)
+
+
+class Decoder(nn.Module):
+    """Calling it gives hidden states; `logits` or `loss` takes it from there."""
+
+    embedding: nn.Parameter  # [vocabulary, width], in the checkpoint's own type
+    position_embedding: nn.Parameter  # [context length, width], where the spec has no rotary
+    final_norm: Norm
+    head: Weight
+
+    def __init__(self, spec: Spec, ops: Ops) -> None:
+        super().__init__()
+        self.spec = spec
+        self.ops = ops
+        self.layers = nn.ModuleList(Layer(spec, shape) for shape in spec.attention)
+        self.recompute = False  # keep only each layer's input, and redo the layer in the backward pass
+
+    def forward(self, batch: Batch, cache: Cache | None = None) -> tuple[Tensor, Cache | None]:
+        """The final hidden state of each scored row, [scored, width], and the cache with the batch added."""
+        x, rotation = self.embed(batch)
+        updated = []
+        for index, layer in enumerate(self.layers):
+            rows = batch.scored if index == len(self.layers) - 1 else None
+            arguments = (x, self.ops, batch.layout, rotation, cache[index] if cache else None, rows)
+            if self.recompute and torch.is_grad_enabled():
+                x, layer_cache = checkpoint(layer, *arguments, use_reentrant=False)
+            else:
+                x, layer_cache = layer(*arguments)
+            updated.append(layer_cache)
+        return self.ops.norm(x, self.final_norm), updated if cache else None
+
+    def embed(self, batch: Batch) -> tuple[Tensor, Rotation | None]:
+        x, positions = self.embedding[batch.ids].float(), batch.layout.positions
+        if (rotary := self.spec.rotary) is None:
+            return x + self.position_embedding[positions], None
+        angles = torch.outer(positions.float(), torch.tensor(rotary.frequencies))
+        return x, Rotation(angles.cos() * rotary.gain, angles.sin() * rotary.gain)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden)
+
+    def loss(self, batch: Batch) -> Tensor:
+        """The cross-entropy of each of the batch's targets."""
+        assert batch.targets is not None
+        return self.ops.score(self(batch)[0], self.head, batch.targets)
+
+    def new_cache(self, slots: int) -> Cache:
+        shapes = [(shape.kv_heads, slots, shape.head_size) for shape in self.spec.attention]
+        return [LayerCache(torch.empty(shape), torch.empty(shape)) for shape in shapes]
+
+    def linears(self) -> Iterator[tuple[int, str, Linear]]:
+        """Every linear layer, with its layer's index and its name in `LINEARS`."""
+        for index, layer in enumerate(self.layers):
+            for name in LINEARS:
+                yield index, name, cast(Linear, getattr(layer, name))

@@ -1,0 +1,76 @@
+"""Who attends to whom in a flat run of tokens, and the cache that keeps earlier tokens."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Segment(NamedTuple):
+    """Consecutive tokens of one sequence.
+
+    Keys and values lie in numbered slots: the rows of a cache or, without one, of the batch itself.
+    A token sees the whole prefix, and its sequence's own slots up to itself.
+    """
+
+    start: int  # the tokens are rows start:stop of the batch
+    stop: int
+    key_start: int  # the sequence's own slots, of which these tokens fill the last
+    key_stop: int
+    prefix_start: int = 0  # the slots of an opening that it shares with other sequences
+    prefix_stop: int = 0
+
+    @property
+    def slots(self) -> range:
+        return range(self.key_stop - (self.stop - self.start), self.key_stop)
+
+    @property
+    def positions(self) -> range:
+        length = self.prefix_stop - self.prefix_start + self.key_stop - self.key_start
+        return range(length - (self.stop - self.start), length)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The segments of a batch, which cover its rows in order."""
+
+    segments: tuple[Segment, ...]
+
+    @cached_property
+    def positions(self) -> Tensor:
+        return torch.tensor([position for segment in self.segments for position in segment.positions])
+
+    @cached_property
+    def slots(self) -> Tensor:
+        return torch.tensor([slot for segment in self.segments for slot in segment.slots])
+
+    @cached_property
+    def table(self) -> np.ndarray:
+        return np.array(self.segments, dtype=np.int64)
+
+
+class LayerCache(NamedTuple):
+    """One layer's rotated keys and its values, each [key/value heads, slots, head size]."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class Rotation(NamedTuple):
+    """Each token's rotary angles, [tokens, rotated size / 2]. Channel i pairs with i + rotated size / 2."""
+
+    cos: Tensor
+    sin: Tensor
+
+
+class Attention(NamedTuple):
+    """The shape of one layer's attention."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None = None  # how many positions a token sees, itself included

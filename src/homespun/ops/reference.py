@@ -1,0 +1,93 @@
+"""Every op in plain PyTorch: the portable path, and the definition that tuned kernels are tested against."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from homespun.ops.layers import Linear, Nonlinearity, Norm, Weight
+from homespun.ops.layout import Attention, LayerCache, Layout, Rotation, Segment
+
+ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "relu": F.relu}
+SCORED_AT_ONCE = 128  # tokens whose logits exist at one time
+
+
+class Ops:
+    """Tensors are fp32 and hold one token a row. A subclass overrides what it can do faster."""
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.centred:
+            return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+        return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+
+    def activate(self, x: Tensor, nonlinearity: Nonlinearity) -> Tensor:
+        function = ACTIVATIONS[nonlinearity.function]
+        if not nonlinearity.gated:
+            return function(x)
+        gate, value = x.chunk(2, dim=-1)
+        return function(gate) * value
+
+    def project(
+        self, x: Tensor, linear: Linear, first: Norm | Nonlinearity | None = None, onto: Tensor | None = None
+    ) -> Tensor:
+        """`onto + linear(first(x))`. As one op, it need not keep `first(x)` for the backward pass."""
+        if isinstance(first, Norm):
+            x = self.norm(x, first)
+        elif first is not None:
+            x = self.activate(x, first)
+        y = linear.weight(x)
+        if linear.bias is not None:
+            y = y + linear.bias
+        if lora := linear.lora:
+            if (mask := lora.draw_mask(len(x))) is not None:
+                x = x * mask / (1 - lora.dropout)
+            for down, (start, stop) in zip(lora.down, lora.spans, strict=True):
+                change = lora.scale * (x @ down.T) @ lora.up[start:stop].T
+                y = y + F.pad(change, (start, y.shape[1] - stop))
+        return y if onto is None else onto + y
+
+    def attend(
+        self, qkv: Tensor, shape: Attention, layout: Layout, rotation: Rotation | None, cache: LayerCache | None
+    ) -> tuple[Tensor, LayerCache | None]:
+        """Causal attention within each segment. `qkv` is [tokens, (heads + 2 kv_heads) * head_size]."""
+        by_head = qkv.unflatten(1, (-1, shape.head_size)).transpose(0, 1)
+        queries, keys, values = by_head.split([shape.heads, shape.kv_heads, shape.kv_heads])
+        if rotation is not None:
+            queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
+        if cache is not None:
+            cache.keys[:, layout.slots], cache.values[:, layout.slots] = keys, values
+            keys, values = cache
+        mixed = [_attend_segment(queries, keys, values, shape, segment) for segment in layout.segments]
+        return torch.cat(mixed, dim=1).transpose(0, 1).flatten(1), cache
+
+    def score(self, hidden: Tensor, head: Weight, targets: Tensor) -> Tensor:
+        """Each target's cross-entropy, [tokens]. Logits are made a tile at a time and never kept."""
+
+        def tile_loss(hidden: Tensor, targets: Tensor) -> Tensor:
+            return F.cross_entropy(head(hidden), targets, reduction="none")
+
+        tiles = zip(hidden.split(SCORED_AT_ONCE), targets.split(SCORED_AT_ONCE), strict=True)
+        return torch.cat([checkpoint(tile_loss, *tile, use_reentrant=False) for tile in tiles])
+
+
+def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    cos, sin = rotation
+    half = cos.shape[1]
+    a, b, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+
+def _attend_segment(queries: Tensor, keys: Tensor, values: Tensor, shape: Attention, segment: Segment) -> Tensor:
+    seen = [*range(segment.prefix_start, segment.prefix_stop), *range(segment.key_start, segment.key_stop)]
+    distance = torch.tensor(segment.positions)[:, None] - torch.arange(len(seen))
+    visible = (distance >= 0) & (distance < (shape.window or len(seen)))
+    return F.scaled_dot_product_attention(
+        queries[None, :, segment.start : segment.stop],
+        keys[None, :, seen],
+        values[None, :, seen],
+        attn_mask=visible.to(queries.device),
+        scale=shape.scale,
+        enable_gqa=True,
+    )[0]
