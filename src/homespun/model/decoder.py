@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from homespun.model.batch import Batch
 from homespun.model.spec import Spec
-from homespun.ops.layers import Linear, Norm, Weight
+from homespun.ops.layers import Head, Linear, Norm
 from homespun.ops.layout import Attention, LayerCache, Layout, Rotation
 from homespun.ops.reference import Ops
 
@@ -62,12 +62,12 @@ class Layer(nn.Module):
 
 
 class Decoder(nn.Module):
-    """Calling it gives hidden states; `logits` or `loss` takes it from there."""
+    """Calling it gives hidden states; `head` turns those into logits."""
 
     embedding: nn.Parameter  # [vocabulary, width], in the checkpoint's own type
     position_embedding: nn.Parameter  # [context length, width], where the spec has no rotary
     final_norm: Norm
-    head: Weight
+    head: Head
 
     def __init__(self, spec: Spec, ops: Ops) -> None:
         super().__init__()
@@ -96,9 +96,6 @@ class Decoder(nn.Module):
             return x + self.position_embedding[positions], None
         angles = torch.outer(positions.float(), torch.tensor(rotary.frequencies))
         return x, Rotation(angles.cos() * rotary.gain, angles.sin() * rotary.gain)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden)
 
     def loss(self, batch: Batch) -> Tensor:
         """The cross-entropy of each of the batch's targets."""

@@ -1,7 +1,8 @@
 """The parameters that ops work on. The arithmetic itself is in `reference` and `cpu`."""
 
 from abc import ABC, abstractmethod
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +35,9 @@ class Norm(nn.Module):
 class Weight(nn.Module, ABC):
     """A matrix W of [outputs, inputs], however it is stored. Calling it gives x W', differentiably."""
 
-    shape: tuple[int, int]
+    def __init__(self, shape: tuple[int, int]) -> None:
+        super().__init__()
+        self.shape = shape
 
     @abstractmethod
     def forward(self, x: Tensor) -> Tensor: ...
@@ -48,8 +51,7 @@ class FloatWeight(Weight):
     """Multiplies in the matrix's own type. Inputs and outputs are fp32 whatever that is."""
 
     def __init__(self, matrix: Tensor) -> None:
-        super().__init__()
-        self.shape = (matrix.shape[0], matrix.shape[1])
+        super().__init__((matrix.shape[0], matrix.shape[1]))
         self.matrix = frozen(matrix)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -57,6 +59,49 @@ class FloatWeight(Weight):
 
     def backward(self, dy: Tensor) -> Tensor:
         return (dy.to(self.matrix.dtype) @ self.matrix).float()
+
+
+class FrozenWeight(Weight):
+    """A weight that autograd cannot see into. It supplies the two products, and nothing is kept between them."""
+
+    @abstractmethod
+    def multiply(self, x: Tensor) -> Tensor: ...
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _FrozenProduct.apply(x, self)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: FrozenWeight) -> Tensor:
+        ctx.weight = weight
+        return weight.multiply(x)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+        return ctx.weight.backward(dy), None
+
+
+class StreamedWeight(FrozenWeight):
+    """Multiplies in fp32 and holds nothing: the matrix is read for each product and widened piece by piece."""
+
+    ROWS_AT_ONCE = 2048
+
+    def __init__(self, shape: tuple[int, int], read: Callable[[], Tensor]) -> None:
+        super().__init__(shape)
+        self.read = read
+
+    def multiply(self, x: Tensor) -> Tensor:
+        y = x.new_empty(len(x), self.shape[0])
+        for piece, part in zip(self.read().split(self.ROWS_AT_ONCE), y.split(self.ROWS_AT_ONCE, dim=1), strict=True):
+            torch.mm(x, piece.float().T, out=part)
+        return y
+
+    def backward(self, dy: Tensor) -> Tensor:
+        dx = dy.new_zeros(len(dy), self.shape[1])
+        for piece, part in zip(self.read().split(self.ROWS_AT_ONCE), dy.split(self.ROWS_AT_ONCE, dim=1), strict=True):
+            dx.addmm_(part, piece.float())
+        return dx
 
 
 class LowRank(nn.Module):
@@ -80,7 +125,13 @@ class LowRank(nn.Module):
         """Which inputs survive dropout, as [tokens, inputs] booleans, or None if all do."""
         if not (self.training and self.dropout):
             return None
-        return torch.rand(tokens, self.down.shape[2], device=self.down.device) >= self.dropout
+        count = tokens * self.down.shape[2]
+        # Each random word decides four inputs, since drawing is what dropout spends its time on.
+        words = torch.empty(-(-count // 4), dtype=torch.int64, device=self.down.device).random_(-(2**63), None)
+        return words.view(torch.int16)[:count].view(tokens, -1) >= int(self.dropout * 2**16) - 2**15
+
+    def drop(self, x: Tensor, mask: Tensor) -> Tensor:
+        return x * mask.view(torch.uint8).float().div_(1 - self.dropout)
 
 
 class Linear(nn.Module):
@@ -89,3 +140,27 @@ class Linear(nn.Module):
         self.weight = weight
         self.bias = None if bias is None else frozen(bias.float())
         self.lora: LowRank | None = None
+
+
+class Head(nn.Module):
+    """Turns hidden states into logits.
+
+    `matrix` is the checkpoint's, padded to whole sixteens of rows. `weight` multiplies by it or, where rounding
+    would suffer from what all rows have in common, by the rows less their `centre`. Softmax cannot tell.
+    """
+
+    def __init__(self, matrix: nn.Parameter, vocabulary: int, weight: Weight) -> None:
+        super().__init__()
+        self.matrix = matrix
+        self.vocabulary = vocabulary
+        self.weight = weight
+        self.centre: Tensor | None = None
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        logits = self.weight(hidden)[:, : self.vocabulary]
+        return logits if self.centre is None else logits + (hidden @ self.centre)[:, None]
+
+    def centred_rows(self, tokens: Tensor) -> Tensor:
+        """The rows that `weight` stands for, in fp32."""
+        rows = nn.functional.embedding(tokens, self.matrix).float()
+        return rows if self.centre is None else rows - self.centre

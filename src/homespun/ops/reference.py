@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from homespun.ops.layers import Linear, Nonlinearity, Norm, Weight
+from homespun.ops.layers import Head, Linear, Nonlinearity, Norm
 from homespun.ops.layout import Attention, LayerCache, Layout, Rotation, Segment
 
 ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "relu": F.relu}
@@ -42,7 +42,7 @@ class Ops:
             y = y + linear.bias
         if lora := linear.lora:
             if (mask := lora.draw_mask(len(x))) is not None:
-                x = x * mask / (1 - lora.dropout)
+                x = lora.drop(x, mask)
             for down, (start, stop) in zip(lora.down, lora.spans, strict=True):
                 change = lora.scale * (x @ down.T) @ lora.up[start:stop].T
                 y = y + F.pad(change, (start, y.shape[1] - stop))
@@ -62,7 +62,7 @@ class Ops:
         mixed = [_attend_segment(queries, keys, values, shape, segment) for segment in layout.segments]
         return torch.cat(mixed, dim=1).transpose(0, 1).flatten(1), cache
 
-    def score(self, hidden: Tensor, head: Weight, targets: Tensor) -> Tensor:
+    def score(self, hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
         """Each target's cross-entropy, [tokens]. Logits are made a tile at a time and never kept."""
 
         def tile_loss(hidden: Tensor, targets: Tensor) -> Tensor:

@@ -1,0 +1,143 @@
+"""The int8 product of ROWS activations with PANEL weights, for each kind of processor.
+
+Every instruction used here multiplies groups of 4 bytes. A run is 16 groups, so 64 channels:
+
+    activations  [runs, ROWS, 16 groups, 4]     one group is broadcast at a time
+    weights      [runs, 16 groups, PANEL, 4]    one vector holds a group of several outputs
+
+x86 wants one side unsigned, so there the weights are stored plus 128, and sums start at -128 times the
+activations' sum to make up for it.
+
+Without VNNI, x86 can only multiply bytes and add neighbouring pairs into 16 bits. Widening each result to
+32 bits would halve the speed, so a whole run is summed in 16 bits: two lanes of 32 products for each output.
+That is exact, because `quantize` keeps both sides within LANE_NORM and PAIR_SUM: a lane's true sum then fits
+(Cauchy-Schwarz), and wrapping around on the way there does no harm.
+"""
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from homespun.ops.cpu.jit import inline, instruction
+from homespun.ops.cpu.processor import BYTE_PRODUCT, LANES, PANEL, REGISTER_BITS, ROWS
+from homespun.ops.cpu.simd import (
+    FLOATS,
+    I8,
+    I16,
+    I32,
+    I64,
+    INTEGERS,
+    Pointer,
+    Registers,
+    byte_pointer,
+    call,
+    float_pointer,
+    floats,
+    int_pointer,
+    pick,
+    prefetch,
+    read,
+    spread,
+    write,
+)
+from homespun.ops.cpu.tiles import tile
+
+RUN = 64
+PAIRED = BYTE_PRODUCT == "pairs"
+WEIGHT_OFFSET = 128 if BYTE_PRODUCT in ("pairs", "vnni") else 0
+LANE_NORM = 181.0  # the longest that a lane's 32 values may be as a vector: 181 * 181 < 2 ** 15
+PAIR_SUM = 128.0  # the most that two neighbouring activations' sizes may add up to: 128 * 255 < 2 ** 15
+
+_OUTPUTS = REGISTER_BITS // 32  # in one register
+_VECTORS = PANEL // _OUTPUTS
+_BYTES, _SHORTS, _INTS = (ir.VectorType(kind, REGISTER_BITS // kind.width) for kind in (I8, I16, I32))
+_SUMS = _SHORTS if PAIRED else _INTS
+_sums = Registers("sums", ir.ArrayType(_SUMS, ROWS * _VECTORS))
+
+
+def _dot(builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, activations: ir.Value) -> ir.Value:
+    if PAIRED:
+        name = "avx512.pmaddubs.w.512" if REGISTER_BITS == 512 else "avx2.pmadd.ub.sw"
+        return builder.add(sums, call(builder, f"llvm.x86.{name}", _SHORTS, weights, activations))
+    if BYTE_PRODUCT == "vnni":
+        return call(builder, f"llvm.x86.avx512.vpdpbusd.{REGISTER_BITS}", _INTS, sums, weights, activations)
+    if BYTE_PRODUCT == "sdot":
+        return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", _INTS, sums, weights, activations)
+    wide = ir.VectorType(I32, _BYTES.count)
+    products = builder.mul(builder.sext(weights, wide), builder.sext(activations, wide))
+    for byte in range(4):
+        sums = builder.add(sums, pick(builder, products, range(byte, _BYTES.count, 4)))
+    return sums
+
+
+def _widen(builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
+    if not PAIRED:
+        return sums
+    name = "avx512.pmaddw.d.512" if REGISTER_BITS == 512 else "avx2.pmadd.wd"
+    return call(builder, f"llvm.x86.{name}", _INTS, sums, _SHORTS([1] * _SHORTS.count))
+
+
+@instruction(_sums(int_pointer))
+def _begin(builder: ir.IRBuilder, starts: ir.Value) -> ir.Value:
+    rows = [builder.bitcast(spread(builder, read(builder, starts, I32, row), _OUTPUTS), _SUMS) for row in range(ROWS)]
+    return cgutils.pack_array(builder, [row for row in rows for _ in range(_VECTORS)])
+
+
+def _in_order(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """A fence that emits nothing. Left to reorder these sums, LLVM runs out of registers (20% slower)."""
+    if BYTE_PRODUCT == "portable":
+        return value
+    register = "w" if BYTE_PRODUCT == "sdot" else "v"
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], side_effect=True)
+
+
+@instruction(_sums(_sums, byte_pointer, byte_pointer))
+def _add_group(builder: ir.IRBuilder, sums: ir.Value, activations: ir.Value, weights: ir.Value) -> ir.Value:
+    columns = [read(builder, weights, _BYTES, vector * _BYTES.count) for vector in range(_VECTORS)]
+    for row in range(ROWS):
+        group = builder.bitcast(spread(builder, read(builder, activations, I32, row * RUN), _OUTPUTS), _BYTES)
+        for index, column in enumerate(columns, row * _VECTORS):
+            added = _dot(builder, builder.extract_value(sums, index), column, group)
+            sums = builder.insert_value(sums, _in_order(builder, added), index)
+    return sums
+
+
+@instruction(types.void(int_pointer, _sums))
+def _settle(builder: ir.IRBuilder, totals: ir.Value, sums: ir.Value) -> None:
+    for index in range(ROWS * _VECTORS):
+        before = read(builder, totals, _INTS, index * _OUTPUTS)
+        write(builder, totals, builder.add(before, _widen(builder, builder.extract_value(sums, index))), index * _OUTPUTS)
+
+
+@inline
+def add_byte_product(
+    totals: Pointer, activations: Pointer, starts: Pointer, weights: Pointer, runs: int, upcoming: Pointer
+) -> None:
+    """totals[ROWS, PANEL] += activations weights'. It prefetches two cache lines from `upcoming` in each run."""
+    sums = _begin(starts)
+    for run in range(runs):
+        prefetch(upcoming + run * 128)
+        prefetch(upcoming + (run * 128 + 64))
+        if PAIRED:
+            sums = _begin(starts + run * ROWS)
+        x, w = activations + run * ROWS * RUN, weights + run * PANEL * RUN
+        for group in range(RUN // 4):
+            sums = _add_group(sums, x + group * 4, w + group * 4 * PANEL)
+        if PAIRED:
+            _settle(totals, sums)
+    if not PAIRED:
+        _settle(totals, sums)
+
+
+@instruction(tile(tile, int_pointer, float_pointer, floats))
+def drain(
+    builder: ir.IRBuilder, sums: ir.Value, totals: ir.Value, row_scales: ir.Value, column_scales: ir.Value
+) -> ir.Value:
+    """Adds 16 columns of `totals`, scaled, to a float tile, and clears them for the next product."""
+    for row in range(ROWS):
+        counts = builder.sitofp(read(builder, totals, INTEGERS, row * PANEL), FLOATS)
+        write(builder, totals, INTEGERS([0] * LANES), row * PANEL)
+        scales = builder.fmul(spread(builder, builder.load(builder.gep(row_scales, [I64(row)]))), column_scales)
+        added = call(builder, "llvm.fmuladd.v16f32", FLOATS, counts, scales, builder.extract_value(sums, row))
+        sums = builder.insert_value(sums, added, row)
+    return sums

@@ -1,0 +1,32 @@
+"""What the processor that Numba compiles for can do, and the tile shapes that follow from it."""
+
+import llvmlite.binding as llvm
+from numba import config
+
+_named = config.CPU_FEATURES if config.CPU_FEATURES is not None else llvm.get_host_cpu_features().flatten()
+FEATURES = frozenset(feature[1:] for feature in _named.split(",") if feature.startswith("+"))
+
+AVX512 = {"avx512f", "avx512bw"} <= FEATURES
+NATIVE_BF16 = bool({"avx512bf16", "amx-bf16", "bf16"} & FEATURES)
+
+# How bytes are multiplied. "portable" is right anywhere, and too slow for `auto` to choose.
+if ("avx512vnni" if AVX512 else "avxvnni") in FEATURES:
+    BYTE_PRODUCT = "vnni"
+elif "avx2" in FEATURES:
+    BYTE_PRODUCT = "pairs"
+elif "dotprod" in FEATURES:
+    BYTE_PRODUCT = "sdot"
+else:
+    BYTE_PRODUCT = "portable"
+
+REGISTER_BITS = 512 if AVX512 else 256 if "avx2" in FEATURES else 128
+LANES = 16  # floats in a vector, which LLVM spreads over one, two or four registers
+ROWS = 12 if AVX512 else 6  # of a tile: its sums take three quarters of the registers
+PANEL = 32 if AVX512 else 16  # columns of an int8 tile
+
+DESCRIPTION = {
+    "vnni": "AVX-512 VNNI" if AVX512 else "AVX-VNNI",
+    "pairs": "AVX-512" if AVX512 else "AVX2",
+    "sdot": "Arm dot products",
+    "portable": "no int8 instructions",
+}[BYTE_PRODUCT]

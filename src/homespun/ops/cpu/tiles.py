@@ -1,0 +1,91 @@
+"""Float matrix products inside kernels, built on a tile of ROWS x 16 sums that stays in registers."""
+
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from homespun.ops.cpu.jit import inline, instruction, routine
+from homespun.ops.cpu.processor import LANES, ROWS
+from homespun.ops.cpu.simd import (
+    FLOATS,
+    I64,
+    Pointer,
+    Registers,
+    call,
+    float_pointer,
+    floats,
+    read,
+    spread,
+    write,
+)
+
+Tile: TypeAlias = Any
+tile = Registers("tile", ir.ArrayType(FLOATS, ROWS))
+
+
+def _row_pointers(builder: ir.IRBuilder, first: ir.Value, stride: ir.Value, rows: ir.Value) -> list[ir.Value]:
+    """A tile at a matrix's lower edge repeats the last row, so it needs no code of its own."""
+    last = builder.sub(rows, I64(1))
+    indices = [call(builder, "llvm.smin.i64", I64, I64(row), last) for row in range(ROWS)]
+    return [builder.gep(first, [builder.mul(index, stride)]) for index in indices]
+
+
+@instruction(tile(floats))
+def repeat(builder: ir.IRBuilder, row: ir.Value) -> ir.Value:
+    return cgutils.pack_array(builder, [row] * ROWS)
+
+
+@instruction(tile(tile, float_pointer, types.intp, types.intp))
+def add_tile(builder: ir.IRBuilder, sums: ir.Value, first: ir.Value, stride: ir.Value, rows: ir.Value) -> ir.Value:
+    for row, pointer in enumerate(_row_pointers(builder, first, stride, rows)):
+        added = builder.fadd(builder.extract_value(sums, row), read(builder, pointer, FLOATS))
+        sums = builder.insert_value(sums, added, row)
+    return sums
+
+
+@instruction(types.void(float_pointer, types.intp, types.intp, tile))
+def store_tile(builder: ir.IRBuilder, first: ir.Value, stride: ir.Value, rows: ir.Value, sums: ir.Value) -> None:
+    # Bottom up, so that the true last row is written after its repeats.
+    for row, pointer in reversed(list(enumerate(_row_pointers(builder, first, stride, rows)))):
+        write(builder, pointer, builder.extract_value(sums, row))
+
+
+@instruction(tile(tile, float_pointer, types.intp, types.intp, types.intp, float_pointer))
+def _add_outer(
+    builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, stride: ir.Value, rows: ir.Value, at: ir.Value, b: ir.Value
+) -> ir.Value:
+    right = read(builder, b, FLOATS)
+    for row, pointer in enumerate(_row_pointers(builder, a, stride, rows)):
+        left = spread(builder, builder.load(builder.gep(pointer, [at])))
+        added = call(builder, "llvm.fmuladd.v16f32", FLOATS, left, right, builder.extract_value(sums, row))
+        sums = builder.insert_value(sums, added, row)
+    return sums
+
+
+@inline
+def add_product(
+    sums: Tile, a: Pointer, a_row: int, a_step: int, rows: int, b: Pointer, b_step: int, depth: int
+) -> Tile:
+    """sums[i, j] += a[i * a_row + k * a_step] * b[k * b_step + j], over k below depth."""
+    k = 0
+    while k < depth:
+        sums = _add_outer(sums, a, a_row, rows, k * a_step, b + k * b_step)
+        k += 1
+    return sums
+
+
+@routine
+def multiply(
+    c: Pointer, c_row: int, a: Pointer, a_row: int, a_step: int, b: Pointer, b_step: int,
+    rows: int, columns: int, depth: int, add: bool,
+) -> None:  # fmt: skip
+    """c = a b, or c += a b. Swapping a's two strides transposes it. Columns come in sixteens."""
+    for i in range(0, rows, ROWS):
+        for j in range(0, columns, LANES):
+            corner = c + (i * c_row + j)
+            sums = add_product(repeat(0), a + i * a_row, a_row, a_step, rows - i, b + j, b_step, depth)
+            if add:
+                sums = add_tile(sums, corner, c_row, rows - i)
+            store_tile(corner, c_row, rows - i, sums)

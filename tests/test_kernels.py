@@ -1,0 +1,179 @@
+"""Each tuned kernel against the reference, in values and gradients, on awkward shapes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from homespun.ops.cpu.int8 import Calibration, Int8Matrix, Int8Weight
+from homespun.ops.cpu.ops import CpuOps
+from homespun.ops.cpu.quantize import Conditioning
+from homespun.ops.cpu.sweep import NO_VECTOR, sweep
+from homespun.ops.layers import FloatWeight, Head, Linear, LowRank, Nonlinearity, Norm, StreamedWeight, frozen
+from homespun.ops.layout import Attention, LayerCache, Layout, Rotation, Segment
+from homespun.ops.reference import Ops
+
+
+@pytest.fixture(autouse=True, params=[1, 3], ids="{}-threads".format)
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(before)
+
+
+def error(got, wanted):
+    return ((got - wanted).norm() / wanted.norm()).item()
+
+
+def assert_same_op(run, inputs, tolerance=2e-5, reference=None):
+    results = []
+    for ops, function in ((CpuOps(), run), (Ops(), reference or run)):
+        torch.manual_seed(1)
+        output = function(ops)
+        results.append([output, *torch.autograd.grad(output, inputs, torch.randn_like(output))])
+    for got, wanted in zip(*results, strict=True):
+        assert error(got, wanted) < tolerance
+
+
+def calibrated(matrix, x, **options):
+    return Int8Weight(matrix, Calibration.measure(x.detach(), torch.arange(len(x)) == 0), **options)
+
+
+FIRSTS = {
+    "plain": lambda: None,
+    "rms": lambda: Norm(torch.randn(80), None, 1e-5, centred=False),
+    "layer": lambda: Norm(torch.randn(80), torch.randn(80), 1e-5, centred=True),
+    "swiglu": lambda: Nonlinearity("silu", gated=True),
+    "geglu": lambda: Nonlinearity("gelu_tanh", gated=True),
+    "gelu": lambda: Nonlinearity("gelu", gated=False),
+    "relu": lambda: Nonlinearity("relu", gated=False),
+}
+
+
+@pytest.mark.parametrize("first", FIRSTS)
+@pytest.mark.parametrize(("tokens", "rank", "dropout"), [(1, 16, 0), (53, 3, 0), (150, 20, 0.3)])
+@pytest.mark.parametrize("kind", ["float", "streamed", "int8"])
+def test_project(first, tokens, rank, dropout, kind):
+    first = FIRSTS[first]()
+    x = (3 * torch.randn(tokens, 160 if getattr(first, "gated", False) else 80) + 0.5).requires_grad_()
+    onto, matrix = torch.randn(tokens, 112, requires_grad=True), torch.randn(112, 80)
+    exact = Linear(FloatWeight(matrix), torch.randn(112))
+    weight = {
+        "float": exact.weight,
+        "streamed": StreamedWeight((112, 80), lambda: matrix),
+        "int8": calibrated(matrix, torch.randn(64, 80)),
+    }[kind]
+    linear = Linear(weight, exact.bias)
+    lora = LowRank(torch.randn(2, rank, 80), torch.randn(112, rank), ((0, 48), (80, 112)), 0.25, dropout)
+    linear.lora = exact.lora = lora
+    assert_same_op(
+        lambda ops: ops.project(x, linear, first, onto),
+        [x, onto, lora.down, lora.up],
+        tolerance=0.03 if kind == "int8" else 2e-5,
+        reference=lambda ops: ops.project(x, exact, first, onto),
+    )
+
+
+def test_project_with_nothing_to_train_below():
+    x, linear = torch.randn(9, 80), Linear(FloatWeight(torch.randn(32, 80)))
+    linear.lora, norm = LowRank(torch.randn(1, 4, 80), torch.randn(32, 4), ((0, 32),), 2.0), FIRSTS["rms"]()
+    assert_same_op(lambda ops: ops.project(x, linear, norm), [linear.lora.down, linear.lora.up])
+
+
+def test_dropout_keeps_the_stated_share():
+    lora = LowRank(torch.zeros(1, 1, 999), torch.zeros(1, 1), ((0, 1),), 1.0, dropout=0.2)
+    mask = lora.draw_mask(201)
+    assert mask.float().mean() == pytest.approx(0.8, abs=0.005)
+    assert lora.drop(torch.ones(201, 999), mask).mean() == pytest.approx(1, abs=0.01)
+    assert lora.eval().draw_mask(201) is None
+
+
+def dequantized(rows, gains):
+    quantized = sweep(rows, Conditioning(gains, NO_VECTOR, NO_VECTOR))
+    values = torch.from_numpy(quantized.values).transpose(2, 3).flatten(3).flatten(1, 2).double()
+    return (values * torch.from_numpy(quantized.scales)[..., None])[:, : len(rows)].transpose(0, 1).flatten(1)
+
+
+@pytest.mark.parametrize("channels", [16, 64, 592, 4112])
+def test_byte_product_is_exact_even_when_rows_line_up_with_weights(channels):
+    """Equal and opposite rows give the largest sums there can be, so any overflow would show."""
+    matrix = torch.randn(48, channels)
+    matrix[:8] = torch.eye(channels)[:8]  # these rotate to all-equal sizes
+    matrix[8:12] = torch.from_numpy(Int8Matrix(matrix).conditioning.gains)  # and these to spikes
+    x, int8 = torch.cat([matrix, -matrix]), Int8Matrix(matrix)
+    gains = int8.conditioning.gains
+    wanted = dequantized(x, gains) @ dequantized(matrix, 1 / gains).T
+    assert ((int8(x) - wanted).abs() / torch.outer(x.norm(dim=1), matrix.norm(dim=1))).max() < 1e-6
+    assert error(int8(x), x @ matrix.T) < 0.03
+
+
+def test_int8_survives_huge_channels_and_huge_first_tokens():
+    x = torch.randn(300, 256) + 20 * torch.randn(256)
+    x[:, 7] *= 100
+    x[::100, 40] += 1e5
+    matrix = torch.randn(64, 256)
+    matrix[:, 7] /= 100
+    calibration = Calibration.measure(x[:200], torch.arange(200) % 100 == 0)
+    noise = Int8Weight(matrix, calibration)(x[200:]) - x[200:] @ matrix.T
+    assert noise.norm(dim=1).max() < 0.05 * (x[201:] @ matrix.T).std(dim=0).norm()
+
+
+@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
+def test_int8_does_not_hide_values_that_are_not_finite(bad):
+    x = torch.randn(3, 64)
+    x[1, 5], x[2] = bad, 0
+    y = Int8Matrix(torch.randn(16, 64))(x)
+    assert y[0].isfinite().all() and not y[1].isfinite().any() and (y[2] == 0).all()
+
+
+LAYOUTS = {
+    "packed": [Segment(0, 5, 0, 5), Segment(5, 215, 5, 215), Segment(215, 248, 215, 248)],
+    "prefix": [Segment(0, 101, 0, 101), Segment(101, 103, 101, 103, 0, 101), Segment(103, 210, 103, 210, 0, 101)],
+}
+
+
+def rotation_of(layout, half):
+    angles = torch.outer(layout.positions.float(), torch.rand(half))
+    return Rotation(angles.cos(), angles.sin()) if half else None
+
+
+@pytest.mark.parametrize("layout", ["packed", "prefix"])
+@pytest.mark.parametrize(
+    ("shape", "half"),
+    [(Attention(9, 3, 64, 0.125), 32), (Attention(2, 2, 16, 0.7, 20), 4), (Attention(5, 1, 112, 0.1, 120), 0)],
+)
+def test_attend(layout, shape, half):
+    layout = Layout(tuple(LAYOUTS[layout]))
+    qkv = torch.randn(len(layout.slots), (shape.heads + 2 * shape.kv_heads) * shape.head_size, requires_grad=True)
+    rotation = rotation_of(layout, half)
+    assert_same_op(lambda ops: ops.attend(qkv, shape, layout, rotation, None)[0], [qkv])
+
+
+def test_attend_with_a_cache():
+    shape = Attention(4, 2, 32, 0.2)
+    layout = Layout((Segment(0, 1, 10, 150, 0, 7), Segment(1, 4, 160, 165), Segment(4, 5, 170, 171)))
+    qkv, stored, rotation = torch.randn(5, 8 * 32), torch.randn(2, 2, 200, 32), rotation_of(layout, 16)
+    (got, got_cache), (wanted, wanted_cache) = (
+        ops.attend(qkv, shape, layout, rotation, LayerCache(*stored.clone())) for ops in (CpuOps(), Ops())
+    )
+    torch.testing.assert_close([got, *got_cache], [wanted, *wanted_cache])
+
+
+@pytest.mark.parametrize(("tokens", "vocabulary"), [(1, 9), (7, 1001), (200, 70_000)])
+@pytest.mark.parametrize("int8", [False, True])
+def test_score(tokens, vocabulary, int8):
+    matrix = frozen(F.pad(torch.randn(vocabulary, 32) / 2 + 3, (0, 0, 0, -vocabulary % 16)))
+    hidden, targets = torch.randn(tokens, 32, requires_grad=True), torch.randint(vocabulary, (tokens,))
+    exact, head = (Head(matrix, vocabulary, FloatWeight(matrix)) for _ in range(2))
+    if int8:
+        head.centre = matrix.mean(dim=0)
+        head.weight = calibrated(matrix, torch.randn(64, 32), centre=head.centre)
+        assert error(head(hidden), exact(hidden)) < 0.02
+    assert_same_op(
+        lambda ops: ops.score(hidden, head, targets),
+        [hidden],
+        tolerance=0.02 if int8 else 5e-5,
+        reference=lambda ops: F.cross_entropy(hidden @ matrix[:vocabulary].T, targets, reduction="none"),
+    )
+    assert_same_op(lambda ops: ops.score(hidden, exact, targets), [hidden], tolerance=5e-5)
