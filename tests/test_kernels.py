@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 
 from homespun.ops.cpu.int8 import Calibration, Int8Matrix, Int8Weight
+from homespun.ops.cpu.memory import NO_VECTOR
 from homespun.ops.cpu.ops import CpuOps
 from homespun.ops.cpu.quantize import Conditioning
-from homespun.ops.cpu.sweep import NO_VECTOR, sweep
+from homespun.ops.cpu.sweep import sweep
 from homespun.ops.layers import FloatWeight, Head, Linear, LowRank, Nonlinearity, Norm, StreamedWeight, frozen
 from homespun.ops.layout import Attention, LayerCache, Layout, Rotation, Segment
 from homespun.ops.reference import Ops
@@ -65,7 +66,7 @@ def test_project(first, tokens, rank, dropout, kind):
         "int8": calibrated(matrix, torch.randn(64, 80)),
     }[kind]
     linear = Linear(weight, exact.bias)
-    lora = LowRank(torch.randn(2, rank, 80), torch.randn(112, rank), ((0, 48), (80, 112)), 0.25, dropout)
+    lora = LowRank(torch.randn(80, 2, rank), torch.randn(112, rank), ((0, 48), (80, 112)), 0.25, dropout)
     linear.lora = exact.lora = lora
     assert_same_op(
         lambda ops: ops.project(x, linear, first, onto),
@@ -77,12 +78,12 @@ def test_project(first, tokens, rank, dropout, kind):
 
 def test_project_with_nothing_to_train_below():
     x, linear = torch.randn(9, 80), Linear(FloatWeight(torch.randn(32, 80)))
-    linear.lora, norm = LowRank(torch.randn(1, 4, 80), torch.randn(32, 4), ((0, 32),), 2.0), FIRSTS["rms"]()
+    linear.lora, norm = LowRank(torch.randn(80, 1, 4), torch.randn(32, 4), ((0, 32),), 2.0), FIRSTS["rms"]()
     assert_same_op(lambda ops: ops.project(x, linear, norm), [linear.lora.down, linear.lora.up])
 
 
 def test_dropout_keeps_the_stated_share():
-    lora = LowRank(torch.zeros(1, 1, 999), torch.zeros(1, 1), ((0, 1),), 1.0, dropout=0.2)
+    lora = LowRank(torch.zeros(999, 1, 1), torch.zeros(1, 1), ((0, 1),), 1.0, dropout=0.2)
     mask = lora.draw_mask(201)
     assert mask.float().mean() == pytest.approx(0.8, abs=0.005)
     assert lora.drop(torch.ones(201, 999), mask).mean() == pytest.approx(1, abs=0.01)
@@ -90,7 +91,7 @@ def test_dropout_keeps_the_stated_share():
 
 
 def dequantized(rows, gains):
-    quantized = sweep(rows, Conditioning(gains, NO_VECTOR, NO_VECTOR))
+    quantized = sweep(rows.numpy(), how=Conditioning(gains, NO_VECTOR, NO_VECTOR))
     values = torch.from_numpy(quantized.values).transpose(2, 3).flatten(3).flatten(1, 2).double()
     return (values * torch.from_numpy(quantized.scales)[..., None])[:, : len(rows)].transpose(0, 1).flatten(1)
 
@@ -167,8 +168,7 @@ def test_score(tokens, vocabulary, int8):
     hidden, targets = torch.randn(tokens, 32, requires_grad=True), torch.randint(vocabulary, (tokens,))
     exact, head = (Head(matrix, vocabulary, FloatWeight(matrix)) for _ in range(2))
     if int8:
-        head.centre = matrix.mean(dim=0)
-        head.weight = calibrated(matrix, torch.randn(64, 32), centre=head.centre)
+        head.weight = calibrated(matrix, torch.randn(64, 32), centred=True)
         assert error(head(hidden), exact(hidden)) < 0.02
     assert_same_op(
         lambda ops: ops.score(hidden, head, targets),

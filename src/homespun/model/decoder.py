@@ -8,13 +8,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from homespun.model.batch import Batch
-from homespun.model.spec import Spec
+from homespun.model.spec import LINEARS, Spec
 from homespun.ops.layers import Head, Linear, Norm
 from homespun.ops.layout import Attention, LayerCache, Layout, Rotation
 from homespun.ops.reference import Ops
 
 Cache = list[LayerCache]
-LINEARS = ("qkv", "out", "up", "down")
 
 
 class Layer(nn.Module):
@@ -64,7 +63,7 @@ class Layer(nn.Module):
 class Decoder(nn.Module):
     """Calling it gives hidden states; `head` turns those into logits."""
 
-    embedding: nn.Parameter  # [vocabulary, width], in the checkpoint's own type
+    embedding: nn.Parameter  # [vocabulary and padding, width], in the checkpoint's own type
     position_embedding: nn.Parameter  # [context length, width], where the spec has no rotary
     final_norm: Norm
     head: Head

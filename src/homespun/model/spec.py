@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from homespun.ops.layers import Nonlinearity
 from homespun.ops.layout import Attention
 
+LINEARS = ("qkv", "out", "up", "down")
+
 
 @dataclass(frozen=True)
 class Rotary:
@@ -25,10 +27,28 @@ class Spec:
     centred_norm: bool  # layer norm with a bias, in place of RMS norm
     rotary: Rotary | None  # None: positions are a learned table
     tied_head: bool
-    biased: frozenset[str] = frozenset()  # which of qkv, out, up and down have a bias
+    biased: frozenset[str] = frozenset()  # which of the LINEARS have a bias
     head_norms: bool = False  # each head's query and key are normed
     parallel: bool = False  # attention and feed-forward both read the layer's input
 
     @property
     def layers(self) -> int:
         return len(self.attention)
+
+    def norm_widths(self, layer: int) -> dict[str, int]:
+        """The norms that a layer has."""
+        widths = {"attention_norm": self.width, "mlp_norm": self.width}
+        if self.head_norms:
+            widths |= dict.fromkeys(("query_norm", "key_norm"), self.attention[layer].head_size)
+        return widths
+
+    def input_width(self, layer: int, linear: str) -> int:
+        shape = self.attention[layer]
+        return {"out": shape.heads * shape.head_size, "down": self.inner_width}.get(linear, self.width)
+
+    def output_widths(self, layer: int, linear: str) -> list[int]:
+        """Of the projections that one of a layer's linears stands for."""
+        shape = self.attention[layer]
+        if linear == "qkv":
+            return [count * shape.head_size for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
+        return [self.inner_width] * (1 + self.nonlinearity.gated) if linear == "up" else [self.width]

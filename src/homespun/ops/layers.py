@@ -38,6 +38,7 @@ class Weight(nn.Module, ABC):
     def __init__(self, shape: tuple[int, int]) -> None:
         super().__init__()
         self.shape = shape
+        self.centre: Tensor | None = None  # if set, this row was subtracted from each row of W
 
     @abstractmethod
     def forward(self, x: Tensor) -> Tensor: ...
@@ -108,24 +109,25 @@ class LowRank(nn.Module):
     """LoRA on some of a linear layer's outputs.
 
     Projections that share an input (query, key, value) are one layer here. Each adapted one is a span of its
-    outputs with its own factors: outputs `spans[i]` gain `scale * x down[i]' up[spans[i]]'`.
+    outputs with its own factors: outputs `spans[i]` gain `scale * x down[:, i] up[spans[i]]'`.
     """
 
     def __init__(
         self, down: Tensor, up: Tensor, spans: tuple[tuple[int, int], ...], scale: float, dropout: float = 0.0
     ) -> None:
         super().__init__()
-        self.down = nn.Parameter(down)  # [spans, rank, inputs]
+        self.down = nn.Parameter(down)  # [inputs, spans, rank]
         self.up = nn.Parameter(up)  # [outputs, rank]; rows outside every span are unused
+        self.rank = up.shape[1]
         self.spans = spans
-        self.scale = scale
+        self.scale = float(scale)
         self.dropout = dropout
 
     def draw_mask(self, tokens: int) -> Tensor | None:
         """Which inputs survive dropout, as [tokens, inputs] booleans, or None if all do."""
         if not (self.training and self.dropout):
             return None
-        count = tokens * self.down.shape[2]
+        count = tokens * len(self.down)
         # Each random word decides four inputs, since drawing is what dropout spends its time on.
         words = torch.empty(-(-count // 4), dtype=torch.int64, device=self.down.device).random_(-(2**63), None)
         return words.view(torch.int16)[:count].view(tokens, -1) >= int(self.dropout * 2**16) - 2**15
@@ -146,21 +148,22 @@ class Head(nn.Module):
     """Turns hidden states into logits.
 
     `matrix` is the checkpoint's, padded to whole sixteens of rows. `weight` multiplies by it or, where rounding
-    would suffer from what all rows have in common, by the rows less their `centre`. Softmax cannot tell.
+    would suffer from what all rows have in common, by the rows less their centre. Softmax cannot tell.
     """
+
+    ROW_MULTIPLE = 16
 
     def __init__(self, matrix: nn.Parameter, vocabulary: int, weight: Weight) -> None:
         super().__init__()
         self.matrix = matrix
         self.vocabulary = vocabulary
         self.weight = weight
-        self.centre: Tensor | None = None
 
     def forward(self, hidden: Tensor) -> Tensor:
         logits = self.weight(hidden)[:, : self.vocabulary]
-        return logits if self.centre is None else logits + (hidden @ self.centre)[:, None]
+        return logits if self.weight.centre is None else logits + (hidden @ self.weight.centre)[:, None]
 
     def centred_rows(self, tokens: Tensor) -> Tensor:
         """The rows that `weight` stands for, in fp32."""
         rows = nn.functional.embedding(tokens, self.matrix).float()
-        return rows if self.centre is None else rows - self.centre
+        return rows if self.weight.centre is None else rows - self.weight.centre

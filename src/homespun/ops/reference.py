@@ -43,8 +43,8 @@ class Ops:
         if lora := linear.lora:
             if (mask := lora.draw_mask(len(x))) is not None:
                 x = lora.drop(x, mask)
-            for down, (start, stop) in zip(lora.down, lora.spans, strict=True):
-                change = lora.scale * (x @ down.T) @ lora.up[start:stop].T
+            for down, (start, stop) in zip(lora.down.unbind(1), lora.spans, strict=True):
+                change = lora.scale * (x @ down) @ lora.up[start:stop].T
                 y = y + F.pad(change, (start, y.shape[1] - stop))
         return y if onto is None else onto + y
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from homespun.ops.cpu.jit import inline, kernel, routine, share
+from homespun.ops.cpu.memory import NO_MATRIX, as_array, empty
 from homespun.ops.cpu.processor import LANES
-from homespun.ops.cpu.simd import Floats, Pointer, at, exp, fill, if_less, load, maximum, store, total
-from homespun.ops.cpu.sweep import NO_MATRIX
-from homespun.ops.cpu.tiles import multiply
+from homespun.ops.cpu.simd import Pointer, at, exp, fill, if_less, load, maximum, store, total
+from homespun.ops.cpu.tiles import multiply, transpose_8x8
 from homespun.ops.layout import Attention, LayerCache, Layout, Rotation
 
 BLOCK = 48  # queries
@@ -50,8 +50,8 @@ class Attend(torch.autograd.Function):
     def forward(
         ctx: Any, qkv: Tensor, shape: Attention, layout: Layout, rotation: Rotation | None, cache: LayerCache | None
     ) -> Tensor:
-        qkv = qkv.contiguous()
-        mixed, log_totals = torch.empty(len(qkv), shape.heads * shape.head_size), torch.empty(len(qkv), shape.heads)
+        widths = shape.heads * shape.head_size, shape.heads
+        mixed, log_totals = (torch.from_numpy(empty(len(qkv), width)) for width in widths)
         _forward(_prepare(qkv, mixed, log_totals, shape, layout, rotation, cache), _scratch(shape))
         ctx.arguments = shape, layout, rotation
         ctx.save_for_backward(qkv, mixed, log_totals)
@@ -63,10 +63,10 @@ class Attend(torch.autograd.Function):
         job = _prepare(qkv, mixed, log_totals, shape, layout, rotation, None)
         # Threads that share a head each sum into their own copy, so the result does not depend on timing.
         copies = torch.get_num_threads() // math.gcd(torch.get_num_threads(), shape.kv_heads)
-        d_qkv, d_cache = torch.empty(job.qkv.shape), torch.zeros(copies, 2, *job.keys.shape)
-        _backward(job, d_mixed.contiguous().view(job.mixed.shape), d_qkv, d_cache, _scratch(shape))
+        d_qkv, d_cache = empty(*job.qkv.shape), _by_slot(len(qkv), shape, copies)
+        _backward(job, as_array(d_mixed).reshape(job.mixed.shape), d_qkv, d_cache, _scratch(shape))
         _collect_keys(job, d_cache, d_qkv)
-        return d_qkv.flatten(1), None, None, None, None
+        return torch.from_numpy(d_qkv.reshape(len(qkv), -1)), None, None, None, None
 
 
 def _prepare(
@@ -74,17 +74,23 @@ def _prepare(
     shape: Attention, layout: Layout, rotation: Rotation | None, cache: LayerCache | None,
 ) -> _Job:  # fmt: skip
     """Rotates the keys and puts them, with the values, in their slots."""
-    keys, values = cache or torch.empty(2, shape.kv_heads, len(qkv), shape.head_size)
-    cos, sin = (part.numpy() for part in rotation) if rotation else (NO_MATRIX, NO_MATRIX)
-    by_head, mixed_by_head = (part.detach().numpy().reshape(len(qkv), -1, shape.head_size) for part in (qkv, mixed))
-    arrays = by_head, cos, sin, keys.numpy(), values.numpy(), layout.table, mixed_by_head, log_totals.numpy()
+    keys, values = (part.numpy() for part in cache) if cache else _by_slot(len(qkv), shape, 1)[0]
+    cos, sin = map(as_array, rotation) if rotation else (NO_MATRIX, NO_MATRIX)
+    by_head, mixed_by_head = (as_array(part).reshape(len(qkv), -1, shape.head_size) for part in (qkv, mixed))
+    arrays = by_head, cos, sin, keys, values, layout.table, mixed_by_head, as_array(log_totals)
     job = _Job(*arrays, float(shape.scale), shape.window or 2**24)
-    _place_keys(job, layout.slots)
+    _place_keys(job, layout.slots.numpy())
     return job
 
 
-def _scratch(shape: Attention) -> Tensor:
-    return torch.zeros(torch.get_num_threads(), 8, BLOCK * max(shape.head_size, CHUNK))
+def _by_slot(slots: int, shape: Attention, copies: int) -> np.ndarray:
+    """Room for keys and values, [copies, 2, kv_heads, slots, size]."""
+    room = empty(slots, copies * 2 * shape.kv_heads * shape.head_size)
+    return room.reshape(copies, 2, shape.kv_heads, slots, shape.head_size)
+
+
+def _scratch(shape: Attention) -> np.ndarray:
+    return empty(torch.get_num_threads(), 8, BLOCK * max(shape.head_size, CHUNK))
 
 
 @routine
@@ -104,11 +110,15 @@ def _turn(source: Pointer, target: Pointer, job: _Job, token: int, direction: fl
         target[k], target[half + k] = one * cos[k] - other * sine, other * cos[k] + one * sine
 
 
-@inline
+@routine
 def _transpose(block: Pointer, rows: int, size: int, transposed: Pointer) -> None:
-    for row in range(rows):
-        for k in range(size):
-            transposed[k * BLOCK + row] = block[row * size + k]
+    """The block is first padded with zeros to whole vectors of queries."""
+    padded = -(-rows // LANES) * LANES
+    for k in range(rows * size, padded * size, LANES):
+        store(block + k, 0)
+    for row in range(0, padded, 8):
+        for k in range(0, size, 8):
+            transpose_8x8(block + (row * size + k), size, transposed + (k * BLOCK + row), BLOCK)
 
 
 @inline
@@ -128,6 +138,8 @@ def _block(job: _Job, segment: Pointer, kv_head: int, first: int) -> _Block:
 @routine
 def _load_queries(job: _Job, block: _Block, queries: Pointer, transposed: Pointer, positions: Pointer) -> None:
     size = job.qkv.shape[2]
+    for row in range(block.rows, BLOCK):
+        positions[row] = 0
     for row in range(block.rows):
         token, head = _query(block, row)
         _turn(at(job.qkv, token, head), queries + row * size, job, token, 1.0, job.scale)
@@ -150,9 +162,16 @@ def _chunk(segment: Pointer, position: int, stop: int) -> tuple[int, int]:
     return segment[2] + position - shared, min(CHUNK, stop - position)
 
 
-@inline
-def _masked(scores: Floats, queries_at: Floats, key_at: int, window: int) -> Floats:
-    return if_less(queries_at, key_at, _HIDDEN, if_less(queries_at, key_at + window, scores, _HIDDEN))
+@routine
+def _hide(job: _Job, block: _Block, scores: Pointer, positions: Pointer, first_key: int, count: int) -> None:
+    """Hides from each query the keys that lie ahead of it, or behind its window."""
+    earliest, latest = int(positions[0]), int(positions[block.rows - 1])
+    for key in range(first_key, first_key + count):
+        if key > earliest or key + job.window <= latest:
+            for j in range(0, block.rows, LANES):
+                here, queries_at = scores + ((key - first_key) * BLOCK + j), load(positions + j)
+                within = if_less(queries_at, key + job.window, load(here), _HIDDEN)
+                store(here, if_less(queries_at, key, _HIDDEN, within))
 
 
 @routine
@@ -169,12 +188,11 @@ def _forward_block(job: _Job, segment: Pointer, block: _Block, scratch: np.ndarr
     while position < stop:
         slot, count = _chunk(segment, position, stop)
         multiply(scores, BLOCK, at(job.keys, block.kv_head, slot), size, 1, queries, BLOCK, count, columns, size, False)
+        _hide(job, block, scores, positions, position, count)
         for j in range(0, columns, LANES):
             peak = before = load(peaks + j)
             for key in range(count):
-                seen = _masked(load(scores + (key * BLOCK + j)), load(positions + j), position + key, job.window)
-                store(scores + (key * BLOCK + j), seen)
-                peak = maximum(peak, seen)
+                peak = maximum(peak, load(scores + (key * BLOCK + j)))
             fade = exp(before - peak)
             sums = load(totals + j) * fade
             for key in range(count):
@@ -215,6 +233,8 @@ def _backward_block(
             store(d_out + (row * size + k), slope)
             along += slope * load(at(job.mixed, token, head, k))
         log_totals[row], means[row] = at(job.log_totals, token, head)[0], total(along)
+    for row in range(rows, columns):
+        log_totals[row] = means[row] = 0
     _transpose(d_out, rows, size, d_out_t)
 
     position, stop = _visible_positions(job, block)
@@ -224,11 +244,11 @@ def _backward_block(
         keys, values = at(job.keys, block.kv_head, slot), at(job.values, block.kv_head, slot)
         multiply(weights, BLOCK, keys, size, 1, queries_t, BLOCK, count, columns, size, False)
         multiply(d_scores, BLOCK, values, size, 1, d_out_t, BLOCK, count, columns, size, False)
+        _hide(job, block, weights, positions, position, count)
         for j in range(0, columns, LANES):
             for key in range(count):
                 here = key * BLOCK + j
-                seen = _masked(load(weights + here), load(positions + j), position + key, job.window)
-                weight = exp(seen - load(log_totals + j))
+                weight = exp(load(weights + here) - load(log_totals + j))
                 store(weights + here, weight)
                 store(d_scores + here, weight * (load(d_scores + here) - load(means + j)))
         multiply(d_values + slot * size, size, weights, BLOCK, 1, d_out, size, count, size, rows, True)
@@ -271,6 +291,9 @@ def _backward(
     for task in range(thread, len(job.keys) * copies, threads):
         kv_head, copy = task // copies, task % copies
         d_keys, d_values, turn = at(d_cache, copy, 0, kv_head), at(d_cache, copy, 1, kv_head), kv_head
+        for k in range(0, job.keys.shape[1] * job.keys.shape[2], LANES):
+            store(d_keys + k, 0)
+            store(d_values + k, 0)
         for index in range(len(job.segments)):
             segment = at(job.segments, index)
             for first in range(0, (segment[1] - segment[0]) * group, BLOCK):

@@ -43,6 +43,7 @@ from homespun.ops.cpu.simd import (
 from homespun.ops.cpu.tiles import tile
 
 RUN = 64
+PREFETCHED = 128  # bytes in each run
 PAIRED = BYTE_PRODUCT == "pairs"
 WEIGHT_OFFSET = 128 if BYTE_PRODUCT in ("pairs", "vnni") else 0
 LANE_NORM = 181.0  # the longest that a lane's 32 values may be as a vector: 181 * 181 < 2 ** 15
@@ -113,11 +114,11 @@ def _settle(builder: ir.IRBuilder, totals: ir.Value, sums: ir.Value) -> None:
 def add_byte_product(
     totals: Pointer, activations: Pointer, starts: Pointer, weights: Pointer, runs: int, upcoming: Pointer
 ) -> None:
-    """totals[ROWS, PANEL] += activations weights'. It prefetches two cache lines from `upcoming` in each run."""
+    """totals[ROWS, PANEL] += activations weights'. Meanwhile it prefetches from `upcoming` on."""
     sums = _begin(starts)
     for run in range(runs):
-        prefetch(upcoming + run * 128)
-        prefetch(upcoming + (run * 128 + 64))
+        prefetch(upcoming + run * PREFETCHED)
+        prefetch(upcoming + (run * PREFETCHED + 64))
         if PAIRED:
             sums = _begin(starts + run * ROWS)
         x, w = activations + run * ROWS * RUN, weights + run * PANEL * RUN

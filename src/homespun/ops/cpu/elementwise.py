@@ -1,75 +1,86 @@
-"""Norms and activations. Each backward kernel also redoes the forward value, which is therefore never kept."""
+"""Norms and activations, a row at a time. The backward pass redoes the forward value, so it is never kept."""
 
 import math
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from homespun.ops.cpu.jit import inline, kernel, share
+from homespun.ops.cpu.jit import inline, routine
+from homespun.ops.cpu.memory import NO_MATRIX, NO_VECTOR, as_array
 from homespun.ops.cpu.processor import LANES
-from homespun.ops.cpu.simd import Floats, Pointer, at, exp, fill, if_less, load, magnitude, store, total
-from homespun.ops.cpu.sweep import NO_MATRIX, NO_VECTOR
+from homespun.ops.cpu.simd import (
+    Floats,
+    Pointer,
+    at,
+    exp,
+    fill,
+    if_less,
+    load,
+    load_bf16,
+    magnitude,
+    store,
+    store_bf16,
+    total,
+)
 from homespun.ops.layers import Activation, Nonlinearity, Norm
 
-_KINDS = get_args(Activation)
-_SILU, _GELU, _GELU_TANH = (_KINDS.index(name) for name in ("silu", "gelu", "gelu_tanh"))
+_KINDS = (None, "norm", *get_args(Activation))
+_NORM, _SILU, _GELU, _GELU_TANH = (_KINDS.index(name) for name in ("norm", "silu", "gelu", "gelu_tanh"))
+NO_BF16 = np.empty((0, 0), np.uint16)
 
 
-def apply(x: Tensor, step: Norm | Nonlinearity) -> Tensor:
-    z = torch.empty(len(x), x.shape[1] // 2 if isinstance(step, Nonlinearity) and step.gated else x.shape[1])
-    _run(x, step, z, NO_MATRIX)
-    return z
+class Stage(NamedTuple):
+    """Makes rows z from rows x. If there is a `dx`, z holds the gradient at first, and `dx` is written too."""
 
+    kind: int = 0  # none
+    variant: int = 0  # whether the norm is centred, or the activation gated
+    eps: float = 0.0
+    weight: np.ndarray = NO_VECTOR
+    bias: np.ndarray = NO_VECTOR
+    x: np.ndarray = NO_MATRIX
+    compact: np.ndarray = NO_BF16  # an activation's x in bf16: written if there is an x, and else read
+    dx: np.ndarray = NO_MATRIX
 
-def apply_backward(x: Tensor, step: Norm | Nonlinearity, dz: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradient at x, and `apply(x, step)`, which takes the place of `dz`."""
-    dx = torch.empty_like(x)
-    _run(x, step, dz, dx)
-    return dx, dz
-
-
-def _run(x: Tensor, step: Norm | Nonlinearity, z: Tensor, dx: Tensor | np.ndarray) -> None:
-    if isinstance(step, Norm):
-        _norm(x, z, dx, step.weight, NO_VECTOR if step.bias is None else step.bias, step.eps, int(step.centred))
-    else:
-        _activate(x, z, dx, _KINDS.index(step.function), int(step.gated))
+    @classmethod
+    def of(
+        cls, step: Norm | Nonlinearity, x: np.ndarray, compact: np.ndarray = NO_BF16, dx: np.ndarray = NO_MATRIX
+    ) -> "Stage":
+        if isinstance(step, Norm):
+            bias = NO_VECTOR if step.bias is None else as_array(step.bias)
+            return cls(_NORM, int(step.centred), step.eps, as_array(step.weight), bias, x, compact, dx)
+        return cls(_KINDS.index(step.function), int(step.gated), x=x, compact=compact, dx=dx)
 
 
 @inline
-def _moments(x: Pointer, width: int, eps: float, centred: int) -> tuple[float, float]:
-    """The mean that a norm subtracts, and the factor that it then multiplies by."""
-    sums = squares = fill(0)
+def apply_to_row(stage: Stage, row: int, z: Pointer, width: int) -> None:
+    if stage.kind == _NORM:
+        _norm(stage, row, z, width)
+    elif stage.kind:
+        _activate(stage, row, z, width)
+
+
+@routine
+def _norm(stage: Stage, row: int, z: Pointer, width: int) -> None:
+    x, dx, weight, bias = at(stage.x, row), at(stage.dx, row), at(stage.weight), at(stage.bias)
+    centred, backward = stage.variant, len(stage.dx)
+    sums = squares = slopes = along = fill(0)
     for k in range(0, width if centred else 0, LANES):
         sums += load(x + k)
     mean = total(sums) / width
     for k in range(0, width, LANES):
         deviation = load(x + k) - mean
         squares += deviation * deviation
-    return mean, 1 / math.sqrt(total(squares) / width + eps)
-
-
-@kernel
-def _norm(
-    thread: int, threads: int, x: np.ndarray, z: np.ndarray, dx: np.ndarray,
-    weight: np.ndarray, bias: np.ndarray, eps: float, centred: int,
-) -> None:  # fmt: skip
-    """Writes z. If there is a dx, z holds the gradient at first, and dx is written too."""
-    width = x.shape[1]
-    for row in share(len(x), thread, threads):
-        mean, factor = _moments(at(x, row), width, eps, centred)
-        sums = along = fill(0)
-        for k in range(0, width if len(dx) else 0, LANES):
-            slope = load(at(z, row, k)) * load(at(weight, k))
-            sums += slope
-            along += slope * (load(at(x, row, k)) - mean)
-        shift, shrink = total(sums) / width if centred else 0.0, total(along) * factor / width
-        for k in range(0, width, LANES):
-            normed, gain = (load(at(x, row, k)) - mean) * factor, load(at(weight, k))
-            if len(dx):
-                store(at(dx, row, k), (load(at(z, row, k)) * gain - shift - normed * shrink) * factor)
-            store(at(z, row, k), normed * gain + load(at(bias, k)) if len(bias) else normed * gain)
+        if backward:
+            slope = load(z + k) * load(weight + k)
+            slopes += slope
+            along += slope * deviation
+    factor = 1 / math.sqrt(total(squares) / width + stage.eps)
+    shift, shrink = total(slopes) / width if centred else 0.0, total(along) * factor / width
+    for k in range(0, width, LANES):
+        normed, gain = (load(x + k) - mean) * factor, load(weight + k)
+        if backward:
+            store(dx + k, (load(z + k) * gain - shift - normed * shrink) * factor)
+        store(z + k, normed * gain + load(bias + k) if len(stage.bias) else normed * gain)
 
 
 @inline
@@ -90,24 +101,31 @@ def _value_and_slope(x: Floats, kind: int) -> tuple[Floats, Floats]:
     elif kind == _GELU:
         gate_slope = 0.39894228 * exp(-0.5 * x * x)
         t = 1 / (1 + 0.2316419 * magnitude(x))  # the normal tail, by Abramowitz and Stegun 26.2.17
-        tail = gate_slope * t * (0.31938153 + t * (-0.35656378 + t * (1.78147794 + t * (-1.82125598 + t * 1.33027443))))
-        gate = if_less(x, 0, tail, 1 - tail)
+        series = 0.31938153 + t * (-0.35656378 + t * (1.78147794 + t * (-1.82125598 + t * 1.33027443)))
+        gate = if_less(x, 0, gate_slope * t * series, 1 - gate_slope * t * series)
     else:
         gate, gate_slope = if_less(0, x, 1, 0), fill(0)
     return x * gate, gate + x * gate_slope
 
 
-@kernel
-def _activate(thread: int, threads: int, x: np.ndarray, z: np.ndarray, dx: np.ndarray, kind: int, gated: int) -> None:
-    """Writes z. If there is a dx, z holds the gradient at first, and dx is written too."""
-    width = z.shape[1]
-    for row in share(len(x), thread, threads):
-        for k in range(0, width, LANES):
-            value, slope = _value_and_slope(load(at(x, row, k)), kind)
-            other = load(at(x, row, width + k)) if gated else fill(1)
-            if len(dx):
-                dz = load(at(z, row, k))
-                store(at(dx, row, k), dz * other * slope)
-                if gated:
-                    store(at(dx, row, width + k), dz * value)
-            store(at(z, row, k), value * other)
+@inline
+def _input(stage: Stage, row: int, k: int) -> Floats:
+    if not len(stage.x):
+        return load_bf16(at(stage.compact, row, k))
+    x = load(at(stage.x, row, k))
+    if len(stage.compact):
+        store_bf16(at(stage.compact, row, k), x)
+    return x
+
+
+@routine
+def _activate(stage: Stage, row: int, z: Pointer, width: int) -> None:
+    gated, dx = stage.variant, at(stage.dx, row)
+    for k in range(0, width, LANES):
+        value, slope = _value_and_slope(_input(stage, row, k), stage.kind)
+        other = _input(stage, row, width + k) if gated else fill(1)
+        if len(stage.dx):
+            store(dx + k, load(z + k) * other * slope)
+            if gated:
+                store(dx + (width + k), load(z + k) * value)
+        store(z + k, value * other)

@@ -7,19 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from homespun.ops.cpu.byte_tiles import RUN, WEIGHT_OFFSET, add_byte_product, drain
-from homespun.ops.cpu.jit import inline, kernel
+from homespun.ops.cpu.byte_tiles import PREFETCHED, RUN, WEIGHT_OFFSET, add_byte_product, drain
+from homespun.ops.cpu.jit import kernel, routine
+from homespun.ops.cpu.memory import NO_MATRIX, NO_VECTOR, as_array, empty
 from homespun.ops.cpu.processor import LANES, PANEL, ROWS
 from homespun.ops.cpu.quantize import Conditioning, Quantized
-from homespun.ops.cpu.simd import Pointer, at, claim, load, prefetch
-from homespun.ops.cpu.sweep import NO_MATRIX, NO_VECTOR, Thin, sweep
+from homespun.ops.cpu.simd import Pointer, at, claim, int_pointer, load, prefetch, stack_room
+from homespun.ops.cpu.sweep import NO_THIN, sweep
 from homespun.ops.cpu.tiles import add_product, add_tile, repeat, store_tile
 from homespun.ops.layers import FrozenWeight
 
-BLOCK_BYTES = 200_000  # of activations that stay in the level 2 cache while the weights pass by
-MOST_TILES = 132 // ROWS  # in such a block; each row of it writes to another page of memory
-STRIP = 192 // PANEL  # panels that a thread takes at a time
+STRIP_BYTES = 150_000  # of weights that stay in the level 2 cache while the activations pass by
+JOBS_PER_THREAD = 8  # at least, so that threads end together
 QUANTIZED_AT_ONCE = 384  # weight rows; a multiple of ROWS and of PANEL
+_totals_room = stack_room(int_pointer, ROWS * PANEL)
 
 
 class Calibration(NamedTuple):
@@ -44,10 +45,9 @@ class Extras(NamedTuple):
 
     bias: np.ndarray = NO_VECTOR
     onto: np.ndarray = NO_MATRIX
-    # For each block (start, stop, first), outputs start:stop gain thin[:, first:first + depth] factor[:, start:stop].
-    blocks: np.ndarray = Thin().blocks
+    blocks: np.ndarray = NO_THIN.blocks  # as in `Thin`: each block of outputs gains its thin columns times `factor`
     thin: np.ndarray = NO_MATRIX
-    factor: np.ndarray = NO_MATRIX
+    factor: np.ndarray = np.empty((0, 0, LANES), np.float32)  # [outputs / 16, depth, 16]
 
 
 class _Packed(NamedTuple):
@@ -88,7 +88,7 @@ class Int8Matrix:
         for start in starts:
             block = widened(start)
             stop = start + len(block)
-            quantized = sweep(block, inverse)
+            quantized = sweep(block.numpy(), how=inverse)
             values[:, start // PANEL : -(-stop // PANEL)] = _as_panels(quantized, len(block))
             scales[:, start:stop] = torch.from_numpy(quantized.scales[:, : len(block)])
             if calibration is not None:
@@ -96,24 +96,25 @@ class Int8Matrix:
         at_centre, at_sink = at_anchors.numpy()
         self._packed = _Packed(values.numpy(), scales.numpy(), at_centre, at_sink if calibration else NO_VECTOR)
 
-    def multiply(self, rows: Quantized, tokens: int, extras: Extras) -> Tensor:
-        out = torch.empty(tokens, self.outputs)
-        totals = torch.zeros(torch.get_num_threads(), ROWS * PANEL, dtype=torch.int32)
-        _multiply(rows, self._packed, extras, out, totals, np.zeros(1, np.int64))
+    def multiply(self, rows: Quantized, tokens: int, extras: Extras) -> np.ndarray:
+        out = empty(tokens, self.outputs)
+        _multiply(rows, self._packed, extras, out, np.zeros(1, np.int64))
         return out
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.multiply(sweep(x.contiguous(), self.conditioning), len(x), Extras())
+        return torch.from_numpy(self.multiply(sweep(as_array(x), how=self.conditioning), len(x), Extras()))
 
 
 class Int8Weight(FrozenWeight):
     """Each direction has its own copy, rotated along the axis that it sums over."""
 
-    def __init__(
-        self, matrix: Tensor, calibration: Calibration, backward: bool = True, centre: Tensor | None = None
-    ) -> None:
-        """`centre` is a row that is subtracted from every row. Without `backward`, half the memory is saved."""
+    def __init__(self, matrix: Tensor, calibration: Calibration, backward: bool = True, centred: bool = False) -> None:
+        """Without `backward`, half the memory is saved. If `centred`, the mean row is taken out."""
         super().__init__((matrix.shape[0], matrix.shape[1]))
+        if centred:
+            pieces = matrix.split(QUANTIZED_AT_ONCE)
+            self.centre = torch.stack([piece.float().sum(dim=0) for piece in pieces]).sum(dim=0) / len(matrix)
+        centre = self.centre
         self.ahead = Int8Matrix(matrix, calibration, centre)
         self.back = Int8Matrix(matrix.T, less=None if centre is None else centre[:, None]) if backward else None
 
@@ -138,62 +139,69 @@ def _as_panels(quantized: Quantized, count: int) -> Tensor:
     return panels.bitwise_xor_(-WEIGHT_OFFSET)  # flipping the top bit adds 128
 
 
-@inline
-def _finish_tile(
-    totals: Pointer, rows: Quantized, matrix: _Packed, extras: Extras, out: np.ndarray, slab: int, i: int, j: int
-) -> None:
-    """Scales the int8 sums for rows from i and 16 outputs from j, adds the float terms, and stores them."""
-    height, stride = len(out) - i, out.shape[1]
-    if slab:
-        sums = add_tile(repeat(0), at(out, i, j), stride, height)
-    else:
-        base = load(at(matrix.at_centre, j))
-        sums = repeat(base + load(at(extras.bias, j)) if len(extras.bias) else base)
-        if len(extras.onto):
-            sums = add_tile(sums, at(extras.onto, i, j), stride, height)
-        if len(matrix.at_sink):
-            sums = add_product(sums, at(rows.amounts, i), 1, 0, ROWS, at(matrix.at_sink, j), 0, 1)
-        for block in range(len(extras.blocks)):
-            span = at(extras.blocks, block)
-            if span[0] <= j < span[1]:
-                thin, factor = at(extras.thin, i, span[2]), at(extras.factor, 0, j)
-                sums = add_product(sums, thin, extras.thin.shape[1], 1, height, factor, stride, len(extras.factor))
-    sums = drain(sums, totals, at(rows.scales, slab, i), load(at(matrix.scales, slab, j)))
-    store_tile(at(out, i, j), stride, height, sums)
+@routine
+def _multiply_strip(
+    rows: Quantized, matrix: _Packed, extras: Extras, out: np.ndarray,
+    slab: int, tile: int, left: int, right: int, upcoming: Pointer,
+) -> None:  # fmt: skip
+    """One tile of rows times panels left:right. Each sum is scaled, given its float terms and stored at once."""
+    top, runs, stride, depth = tile * ROWS, rows.starts.shape[2], out.shape[1], extras.factor.shape[1]
+    height, results, totals = len(out) - top, at(out, top), _totals_room()
+    onto = results if slab else at(extras.onto, top)
+    adding = slab > 0 or len(extras.onto) > 0
+    for index in range(ROWS * PANEL):
+        totals[index] = 0
+
+    for panel in range(left, right):
+        for j in range(panel * PANEL, (panel + 1) * PANEL, LANES):
+            for row in range(ROWS):
+                prefetch(results + (row * stride + j))
+                if adding:
+                    prefetch(onto + (row * stride + j))
+        values, starts = at(rows.values, slab, tile), at(rows.starts, slab, tile)
+        later = upcoming + (panel - left) * runs * RUN * PANEL
+        add_byte_product(totals, values, starts, at(matrix.values, slab, panel), runs, later)
+
+        for part in range(PANEL // LANES):
+            j = panel * PANEL + part * LANES
+            if j >= stride:
+                return
+            sums = repeat(0)
+            if slab == 0:
+                base = load(at(matrix.at_centre, j))
+                sums = repeat(base + load(at(extras.bias, j)) if len(extras.bias) else base)
+                if len(matrix.at_sink):
+                    sums = add_product(sums, at(rows.amounts, top), 1, 0, ROWS, at(matrix.at_sink, j), 0, 1)
+                for block in range(len(extras.blocks)):
+                    span = at(extras.blocks, block)
+                    if span[0] <= j < span[1]:
+                        thin, factor = at(extras.thin, top, span[2]), at(extras.factor) + j * depth
+                        sums = add_product(sums, thin, extras.thin.shape[1], 1, height, factor, LANES, depth)
+            sums = drain(sums, totals + part * LANES, at(rows.scales, slab, top), load(at(matrix.scales, slab, j)))
+            if adding:
+                sums = add_tile(sums, onto + j, stride, height)
+            store_tile(results + j, stride, height, sums)
 
 
 @kernel
 def _multiply(
-    thread: int, threads: int, rows: Quantized, matrix: _Packed, extras: Extras, out: np.ndarray,
-    all_totals: np.ndarray, counter: np.ndarray,
-) -> None:  # fmt: skip
+    thread: int, threads: int, rows: Quantized, matrix: _Packed, extras: Extras, out: np.ndarray, counter: np.ndarray
+) -> None:
+    """A job is a strip of the weights times a block of the rows."""
     slabs, tiles, runs, _ = rows.starts.shape
-    panels = matrix.values.shape[1]
-    blocks = -(-tiles // max(1, min(MOST_TILES, BLOCK_BYTES // (ROWS * runs * RUN))))
-    strip = max(1, min(STRIP, panels * blocks // (4 * threads)))
-    strips = -(-panels // strip)
-    totals = at(all_totals, thread)
-
+    panels, panel_bytes = matrix.values.shape[1], runs * RUN * PANEL
+    strips = -(-panels // max(1, min(STRIP_BYTES // panel_bytes, panels // (2 * threads))))
+    blocks = min(tiles, -(-JOBS_PER_THREAD * threads // strips))
     while True:
         job = claim(at(counter))
-        if job >= blocks * strips:
+        if job >= strips * blocks:
             return
-        block, left = job // strips, job % strips * strip
-        top, bottom = tiles * block // blocks, tiles * (block + 1) // blocks
+        left, right = panels * (job // blocks) // strips, panels * (job // blocks + 1) // strips
+        top, bottom = tiles * (job % blocks) // blocks, tiles * (job % blocks + 1) // blocks
+        likely_next = at(matrix.values, 0, panels * ((job + threads) // blocks) // strips)
         for slab in range(slabs):
-            for panel in range(left, min(left + strip, panels)):
-                weights = at(matrix.values, slab, panel)
-                for tile in range(top, bottom):
-                    for row in range(tile * ROWS, (tile + 1) * ROWS):
-                        for j in range(0, PANEL, LANES):
-                            prefetch(at(out, row, panel * PANEL + j))
-                            if len(extras.onto):
-                                prefetch(at(extras.onto, row, panel * PANEL + j))
-                    upcoming = weights + runs * (RUN * PANEL + 128 * (tile - top))  # a part of the next panel
-                    values, starts = at(rows.values, slab, tile), at(rows.starts, slab, tile)
-                    add_byte_product(totals, values, starts, weights, runs, upcoming)
-                    for j in range(0, min(PANEL, out.shape[1] - panel * PANEL), LANES):
-                        _finish_tile(totals + j, rows, matrix, extras, out, slab, tile * ROWS, panel * PANEL + j)
-                    if (panel + 1) * PANEL > out.shape[1]:  # its spare columns were not drained
-                        for index in range(ROWS * PANEL):
-                            totals[index] = 0
+            following = at(matrix.values, slab + 1, left) if slab + 1 < slabs else likely_next
+            for tile in range(top, bottom):
+                # Each tile prefetches another part of the weights that come next.
+                upcoming = following + (tile - top) * runs * PREFETCHED % panel_bytes
+                _multiply_strip(rows, matrix, extras, out, slab, tile, left, right, upcoming)

@@ -5,6 +5,7 @@ import hashlib
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numba
@@ -17,6 +18,7 @@ _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.g
 _VERSION = hashlib.sha256(_SOURCES).hexdigest()[:8]
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "no_cfunc_wrapper": True}
 _INNER = {**_OPTIONS, "no_cpython_wrapper": True, "_nrt": False}  # kernels neither allocate nor count references
+_callee: Any = None  # see `_calling`
 _one_at_a_time = threading.Lock()  # Numba's workqueue threading layer aborts if two threads enter it
 
 
@@ -38,27 +40,33 @@ def _pointer_to(_: Any, value: Any) -> tuple[Any, Callable[..., Any]]:
     return numba.types.CPointer(value)(value), emit
 
 
+def _enter(thread: int, threads: int, shared: Any) -> None:
+    _callee(thread, threads, *shared[0])
+
+
+def _spread(threads: int, arguments: tuple[Any, ...]) -> None:
+    shared = _pointer_to(arguments)  # a parallel loop cannot take tuples within tuples
+    for thread in numba.prange(threads):
+        _callee(numba.int64(thread), threads, shared)
+
+
+def _calling(callee: Callable[..., Any], template: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """A copy of `template` with its own `_callee`. Numba cannot cache a closure over a compiled function."""
+    copy = FunctionType(template.__code__, globals() | {"_callee": callee})
+    copy.__qualname__ = f"{name}{template.__name__}_{_VERSION}"
+    return copy
+
+
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
-    """Runs `function(thread, threads, *arguments)` on each of torch's threads. Tensors arrive as arrays."""
-    work = routine(function)
-
-    @routine
-    def enter(thread: int, threads: int, shared: Any) -> None:
-        work(thread, threads, *shared[0])
-
-    def spread(threads: int, arguments: tuple[Any, ...]) -> None:
-        shared = _pointer_to(arguments)  # a parallel loop cannot take tuples within tuples
-        for thread in numba.prange(threads):
-            enter(numba.int64(thread), threads, shared)
-
-    spread.__qualname__ = f"{function.__name__}_{_VERSION}"
-    compiled = numba.njit(parallel=True, nogil=True, cache=True, **_OPTIONS)(spread)
+    """Runs `function(thread, threads, *arguments)` on each of torch's threads."""
+    enter = routine(_calling(routine(function), _enter, function.__name__))
+    compiled = numba.njit(_calling(enter, _spread, function.__name__), parallel=True, nogil=True, cache=True, **_OPTIONS)
 
     @functools.wraps(function)
     def launch(*arguments: Any) -> None:
-        arrays = tuple([item.detach().numpy() if isinstance(item, torch.Tensor) else item for item in arguments])
         with _one_at_a_time:
-            compiled(torch.get_num_threads(), arrays)
+            compiled(torch.get_num_threads(), arguments)
+
 
     return launch
 

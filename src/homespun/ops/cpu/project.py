@@ -1,64 +1,71 @@
-"""`project` as one autograd step, with LoRA folded into the passes of the frozen product."""
+"""`project` as one autograd step, with the norm or activation and LoRA folded into the product's passes."""
 
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from homespun.ops.cpu import elementwise
+from homespun.ops.cpu.elementwise import NO_BF16, Stage
 from homespun.ops.cpu.int8 import Extras, Int8Weight
+from homespun.ops.cpu.memory import NO_MATRIX, NO_VECTOR, as_array, empty
 from homespun.ops.cpu.processor import LANES
-from homespun.ops.cpu.sweep import NO_MATRIX, NO_VECTOR, Thin, sweep
+from homespun.ops.cpu.sweep import NO_STAGE, NO_THIN, Thin, sweep
 from homespun.ops.layers import Linear, LowRank, Nonlinearity, Norm, Weight
 
 
-class _Factors(NamedTuple):
-    """LoRA's factors as the kernels want them: the rank padded to sixteens, and the scale folded in."""
+class _Factor(NamedTuple):
+    """One of LoRA's factors as the kernels want it, with the rank padded to sixteens."""
 
-    down: Tensor  # [spans * rank, inputs]
-    up: Tensor  # [outputs, rank]
-    down_blocks: np.ndarray
-    up_blocks: np.ndarray
+    matrix: np.ndarray  # [channels, depth]
+    blocks: np.ndarray  # as in `Thin`
 
-    @classmethod
-    def of(cls, lora: LowRank) -> "_Factors":
-        down, up = lora.down.detach(), lora.up.detach() * lora.scale
-        if spare := -up.shape[1] % LANES:
-            down, up = F.pad(down, (0, 0, 0, spare)), F.pad(up, (0, spare))
-        return cls(down.flatten(0, 1), up, _blocks(((0, down.shape[2]),), 0), _blocks(lora.spans, up.shape[1]))
+    def narrowing(self, into: np.ndarray, scale: float) -> Thin:
+        return Thin(self.blocks, self.matrix, into, scale)
+
+    def widening(self, thin: np.ndarray, extras: Extras) -> Extras:
+        by_tile = self.matrix.reshape(-1, LANES, self.matrix.shape[1]).transpose(0, 2, 1).copy()
+        return Extras(extras.bias, extras.onto, self.blocks, thin, by_tile)
+
+    def with_gradient(self, thin: Thin, partner: np.ndarray) -> Thin:
+        gradient = empty(torch.get_num_threads(), *self.matrix.shape)
+        return Thin(self.blocks, thin.factor, thin.narrowed, thin.scale, partner, gradient)
+
+
+def _factors(lora: LowRank, down: Tensor, up: Tensor) -> tuple[_Factor, _Factor]:
+    if spare := -up.shape[1] % LANES:
+        down, up = (torch.nn.functional.pad(factor, (0, spare)) for factor in (down, up))
+    inputs, _, depth = down.shape
+    return _Factor(as_array(down).reshape(inputs, -1), _blocks(((0, inputs),), 0)), _Factor(
+        as_array(up), _blocks(lora.spans, depth)
+    )
 
 
 @cache
-def _blocks(spans: tuple[tuple[int, int], ...], rank: int) -> np.ndarray:
-    return np.array([(start, stop, index * rank) for index, (start, stop) in enumerate(spans)])
+def _blocks(spans: tuple[tuple[int, int], ...], depth: int) -> np.ndarray:
+    return np.array([(start, stop, index * depth) for index, (start, stop) in enumerate(spans)])
 
 
-def _array(tensor: Tensor | None, absent: np.ndarray) -> np.ndarray:
-    return absent if tensor is None else tensor.detach().contiguous().numpy()
-
-
-def _transposed(factor: Tensor) -> np.ndarray:
-    return np.ascontiguousarray(factor.numpy().T)
-
-
-def _product(weight: Weight, back: bool, x: Tensor, thin: Thin, extras: Extras) -> Tensor:
-    """x times the weight, one way or the other, plus `extras`. `thin` is done first, as those may need it."""
+def _product(weight: Weight, back: bool, x: np.ndarray, stage: Stage, thin: Thin, extras: Extras) -> np.ndarray:
+    """Sweeps x, then multiplies it by the weight, one way or the other, and adds `extras`."""
     if isinstance(weight, Int8Weight):
         matrix = weight.back if back else weight.ahead
         assert matrix is not None
-        return matrix.multiply(sweep(x, matrix.conditioning, thin), len(x), extras)
-    sweep(x, thin=thin)
-    y = weight.backward(x) if back else weight(x)
+        return matrix.multiply(sweep(x, stage, matrix.conditioning, thin), len(x), extras)
+    sweep(x, stage, thin=thin)
+    y = weight.backward(torch.from_numpy(x)) if back else weight(torch.from_numpy(x))
     for term in (extras.bias, extras.onto):
         if len(term):
             y += torch.from_numpy(term)
-    narrowed, factor = torch.from_numpy(extras.thin), torch.from_numpy(extras.factor)
+    narrowed, factor = torch.from_numpy(extras.thin), torch.from_numpy(extras.factor).transpose(0, 1).flatten(1)
     for start, stop, first in extras.blocks:
         y[:, start:stop].addmm_(narrowed[:, first : first + len(factor)], factor[:, start:stop])
-    return y
+    return y.numpy()
+
+
+def _dropped(lora: LowRank, z: np.ndarray, mask: Tensor | None) -> np.ndarray:
+    return z if mask is None else lora.drop(torch.from_numpy(z), mask).numpy()
 
 
 class Project(torch.autograd.Function):
@@ -66,54 +73,71 @@ class Project(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, onto: Tensor | None, down: Tensor | None, up: Tensor | None,
+        ctx: Any, x: Tensor, onto: Tensor | None, down: Tensor, up: Tensor,
         linear: Linear, first: Norm | Nonlinearity | None,
     ) -> Tensor:  # fmt: skip
-        x = x.contiguous()
-        z = x if first is None else elementwise.apply(x, first)
-        thin, extras = Thin(), Extras(_array(linear.bias, NO_VECTOR), _array(onto, NO_MATRIX))
-        narrowed = mask = None
-        if lora := linear.lora:
-            factors = _Factors.of(lora)
-            narrowed = torch.empty(len(x), len(factors.down))
-            thin = Thin(factors.down_blocks, _transposed(factors.down), narrowed.numpy())
-            extras = extras._replace(blocks=factors.up_blocks, thin=thin.narrowed, factor=_transposed(factors.up))
-            if (mask := lora.draw_mask(len(x))) is not None:
-                sweep(lora.drop(z, mask), thin=thin)
-                thin = Thin()
-        ctx.linear, ctx.first = linear, first
-        ctx.save_for_backward(x, narrowed, mask)
-        return _product(linear.weight, False, z, thin, extras)
+        weight, bias, lora = linear.weight, linear.bias, linear.lora
+        z = rows = as_array(x)
+        stage, kept = NO_STAGE, x
+        if first is not None:
+            compact = NO_BF16
+            if isinstance(first, Nonlinearity) and isinstance(weight, Int8Weight) and any(ctx.needs_input_grad):
+                compact = empty(*rows.shape, dtype=np.uint16)  # half of all that a layer keeps; int8 is coarser
+                kept = torch.from_numpy(compact)
+            z, stage = empty(len(rows), weight.shape[1]), Stage.of(first, rows, compact)
+
+        extras = Extras(NO_VECTOR if bias is None else as_array(bias), NO_MATRIX if onto is None else as_array(onto))
+        thin, narrowed, mask = NO_THIN, None, None
+        if lora:
+            ctx.factors = inward, outward = _factors(lora, down, up)
+            thin = inward.narrowing(empty(len(rows), inward.matrix.shape[1]), lora.scale)
+            extras, narrowed = outward.widening(thin.narrowed, extras), torch.from_numpy(thin.narrowed)
+            if (mask := lora.draw_mask(len(rows))) is not None:
+                sweep(z, stage)
+                sweep(_dropped(lora, z, mask), thin=thin)
+                stage, thin = NO_STAGE, NO_THIN
+        ctx.parts = weight, lora, first
+        ctx.save_for_backward(kept, narrowed, mask)
+        return torch.from_numpy(_product(weight, False, z, stage, thin, extras))
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, narrowed, mask = ctx.saved_tensors
-        linear, first, lora = ctx.linear, ctx.first, ctx.linear.lora
-        dy = dy.contiguous()
-        threads = torch.get_num_threads()
-        thin, extras = Thin(), Extras()
-        if lora:
-            factors = _Factors.of(lora)
-            d_narrowed, d_ups = torch.empty_like(narrowed), torch.zeros(threads, *factors.up.shape)
-            thin = Thin(factors.up_blocks, factors.up.numpy(), d_narrowed.numpy(), narrowed.numpy(), d_ups.numpy())
-            if mask is None:
-                extras = Extras(blocks=factors.down_blocks, thin=thin.narrowed, factor=factors.down.numpy())
+        (kept, narrowed, mask), (weight, lora, first) = ctx.saved_tensors, ctx.parts
+        rows, wants_dx = as_array(kept), ctx.needs_input_grad[0]
 
-        if ctx.needs_input_grad[0]:
-            dz = _product(linear.weight, True, dy, thin, extras)
+        # At the outputs: the gradients of `up` and of the thin rows, and dz, the one at the product's input.
+        at_outputs = at_inputs = NO_THIN
+        extras = Extras()
+        if lora:
+            inward, outward = ctx.factors
+            d_narrowed = empty(*narrowed.shape)
+            at_outputs = outward.with_gradient(outward.narrowing(d_narrowed, lora.scale), as_array(narrowed))
+            at_inputs = inward.with_gradient(NO_THIN, d_narrowed)
+            extras = inward.widening(d_narrowed, extras) if mask is None else extras
+        if wants_dx:
+            dz = _product(weight, True, as_array(dy), NO_STAGE, at_outputs, extras)
             if mask is not None:
-                dz += lora.drop(d_narrowed @ factors.down, mask)
-            dx, z = (dz, x) if first is None else elementwise.apply_backward(x, first, dz)
+                through_lora = torch.from_numpy(d_narrowed) @ torch.from_numpy(inward.matrix).T
+                torch.from_numpy(dz).add_(lora.drop(through_lora, mask))
         else:
-            sweep(dy, thin=thin)
-            dx, z = None, x if first is None else elementwise.apply(x, first)
+            sweep(as_array(dy), thin=at_outputs)
+            dz = empty(len(rows), weight.shape[1])
+
+        # At the inputs: dx, and z again in the place of dz, for the gradient of `down`.
+        z, dx, stage = rows, dz, NO_STAGE
+        if first is not None:
+            z, dx = dz, empty(*rows.shape) if wants_dx else NO_MATRIX
+            stage = Stage.of(first, *((NO_MATRIX, rows) if rows.dtype == np.uint16 else (rows, NO_BF16)), dx)
+        if mask is not None:
+            sweep(z, stage)
+            z, stage = _dropped(lora, z, mask), NO_STAGE
+        sweep(z, stage, thin=at_inputs)
 
         d_down = d_up = None
         if lora:
-            spans, rank, inputs = lora.down.shape
-            d_downs = torch.zeros(threads, inputs, len(factors.down))
-            thin = Thin(factors.down_blocks, partner=thin.narrowed, gradient=d_downs.numpy())
-            sweep(z if mask is None else lora.drop(z, mask), thin=thin)
-            d_down = d_downs.sum(dim=0).T.unflatten(0, (spans, -1))[:, :rank]
-            d_up = d_ups.sum(dim=0)[:, :rank] * lora.scale
-        return dx, dy if ctx.needs_input_grad[1] else None, d_down, d_up, None, None
+            d_down, d_up = (torch.from_numpy(thin.gradient).sum(dim=0) for thin in (at_inputs, at_outputs))
+            d_down = d_down.view(len(d_down), len(lora.spans), -1)
+            if d_up.shape[1] != lora.rank:
+                d_down, d_up = d_down[..., : lora.rank], d_up[:, : lora.rank]
+        d_onto = dy if ctx.needs_input_grad[1] else None
+        return torch.from_numpy(dx) if wants_dx else None, d_onto, d_down, d_up, None, None

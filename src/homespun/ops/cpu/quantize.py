@@ -10,12 +10,12 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from llvmlite import ir
 from numba import types
 
 from homespun.ops.cpu.byte_tiles import LANE_NORM, PAIR_SUM, PAIRED, RUN, WEIGHT_OFFSET
 from homespun.ops.cpu.jit import inline, instruction, routine
+from homespun.ops.cpu.memory import empty
 from homespun.ops.cpu.processor import LANES, ROWS
 from homespun.ops.cpu.simd import (
     I8,
@@ -34,6 +34,7 @@ from homespun.ops.cpu.simd import (
     magnitude,
     maximum,
     pick,
+    stack_room,
     swap1,
     swap2,
     swap4,
@@ -47,6 +48,7 @@ _SIGNS = np.array([[-1 if i & bit else 1 for i in range(LANES)] for bit in (1, 2
 # Rounding can lengthen each value by a half.
 _LANE_LIMIT = LANE_NORM - 0.5 * math.sqrt(RUN / 2)
 _PAIR_LIMIT = PAIR_SUM - 1
+_slab_room = stack_room(float_pointer, SLAB)
 
 
 class Conditioning(NamedTuple):
@@ -68,9 +70,10 @@ class Quantized(NamedTuple):
     @classmethod
     def empty(cls, rows: int, channels: int) -> "Quantized":
         slabs = -(-channels // SLAB)
-        shape = (slabs, -(-rows // ROWS), -(-channels // (max(slabs, 1) * RUN)), ROWS)
-        values = torch.empty(*shape, RUN, dtype=torch.int8).numpy()  # torch aligns to a cache line
-        floats = np.zeros((slabs + 1, shape[1] * ROWS), np.float32)
+        tiles, runs = -(-rows // ROWS), -(-channels // (max(slabs, 1) * RUN))
+        shape = (slabs, tiles, runs, ROWS)
+        values = empty(slabs * tiles, runs * ROWS * RUN, dtype=np.int8).reshape(*shape, RUN)
+        floats = np.zeros((slabs + 1, tiles * ROWS), np.float32)
         return cls(values, np.empty(shape, np.int32), floats[:-1], floats[-1])
 
 
@@ -148,9 +151,8 @@ def _step_size(rotated: Pointer, runs: int) -> float:
 
 
 @routine
-def quantize_row(x: Pointer, row: int, how: Conditioning, into: Quantized, rotated: Pointer) -> None:
-    """`rotated` is room for one slab."""
-    along = fill(0)
+def quantize_row(x: Pointer, row: int, how: Conditioning, into: Quantized) -> None:
+    rotated, along = _slab_room(), fill(0)
     for k in range(0, len(how.centre), LANES):
         along += (load(x + k) - load(at(how.centre, k))) * load(at(how.sink, k))
     at(into.amounts, row)[0] = amount = total(along)

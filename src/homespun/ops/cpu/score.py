@@ -28,9 +28,8 @@ class Score(torch.autograd.Function):
         parts = (part.tensor_split(tiles) for part in (hidden, targets, losses, slopes))
         for rows, wanted, loss, slope in zip(*parts, strict=True):
             tail = head.weight(rows)
-            chosen, tail_peak, tail_total = torch.empty(len(rows), 1 + LIKELIEST, dtype=torch.int64), *torch.empty(2, len(rows))
-            chosen[:, 0] = wanted
-            _split_off_tail(tail, head.vocabulary, chosen, tail_peak, tail_total)
+            chosen, (tail_peak, tail_total) = wanted[:, None].repeat(1, 1 + LIKELIEST), torch.empty(2, len(rows))
+            _split_off_tail(tail.numpy(), head.vocabulary, chosen.numpy(), tail_peak.numpy(), tail_total.numpy())
 
             vectors = head.centred_rows(chosen)
             exact = (vectors @ rows[:, :, None]).squeeze(2)
@@ -41,6 +40,7 @@ class Score(torch.autograd.Function):
                 errors[:, 0] -= 1
                 from_tail = head.weight.backward(tail) * (tail_peak - log_total).exp()[:, None]
                 slope.copy_(from_tail + (errors[:, None] @ vectors).squeeze(1))
+            del tail  # before the next one is made
         ctx.save_for_backward(slopes)
         return losses
 

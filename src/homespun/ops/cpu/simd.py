@@ -107,6 +107,18 @@ def prefetch(_: Any, pointer: Any) -> tuple[Any, Callable[..., Any]]:
     return types.void(pointer), emit
 
 
+def stack_room(pointer: Any, count: int) -> Callable[[], Pointer]:
+    """Makes a function that gives its caller room for `count` values of 32 bits, until the caller returns."""
+
+    @instruction(pointer())
+    def reserve(builder: ir.IRBuilder) -> ir.Value:
+        room = cgutils.alloca_once(builder, F32 if pointer == float_pointer else I32, count)
+        room.align = 64
+        return room
+
+    return reserve
+
+
 @instruction(types.int64(types.CPointer(types.int64)))
 def claim(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
     """The next number from a counter that threads share, so that a faster core takes more of the work."""
@@ -151,6 +163,18 @@ def load(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
 @instruction(types.void(float_pointer, floats))
 def store(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> None:
     write(builder, pointer, vector)
+
+
+@instruction(floats(types.CPointer(types.uint16)))
+def load_bf16(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    halves = builder.zext(read(builder, pointer, ir.VectorType(I16, LANES)), INTEGERS)
+    return builder.bitcast(builder.shl(halves, INTEGERS([16] * LANES)), FLOATS)
+
+
+@instruction(types.void(types.CPointer(types.uint16), floats))
+def store_bf16(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> None:
+    rounded = builder.add(builder.bitcast(vector, INTEGERS), INTEGERS([0x8000] * LANES))
+    write(builder, pointer, builder.trunc(builder.lshr(rounded, INTEGERS([16] * LANES)), ir.VectorType(I16, LANES)))
 
 
 @instruction(floats(floats, floats, floats, floats))

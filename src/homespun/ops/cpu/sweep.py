@@ -1,18 +1,18 @@
-"""The one pass over a product's input: it quantises the rows and does LoRA's thin products with them."""
+"""The one pass over a product's input: it makes the rows, quantises them, and does LoRA's thin products."""
 
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from homespun.ops.cpu.elementwise import Stage, apply_to_row
 from homespun.ops.cpu.jit import kernel, share
-from homespun.ops.cpu.quantize import SLAB, Conditioning, Quantized, quantize_row
-from homespun.ops.cpu.simd import at
+from homespun.ops.cpu.memory import NO_MATRIX, NO_VECTOR
+from homespun.ops.cpu.processor import LANES
+from homespun.ops.cpu.quantize import Conditioning, Quantized, quantize_row
+from homespun.ops.cpu.simd import at, load, store
 from homespun.ops.cpu.tiles import multiply
 
 BLOCK = 24  # rows that stay in the cache from one job to the next
-NO_VECTOR, NO_MATRIX = np.empty(0, np.float32), np.empty((0, 0), np.float32)
 
 
 class Thin(NamedTuple):
@@ -22,33 +22,38 @@ class Thin(NamedTuple):
     """
 
     blocks: np.ndarray = np.empty((0, 3), np.int64)
-    factor: np.ndarray = NO_MATRIX  # [channels, depth]: `narrowed` becomes wide times this
+    factor: np.ndarray = NO_MATRIX  # [channels, depth]: `narrowed` becomes scale times wide times this
     narrowed: np.ndarray = NO_MATRIX
-    partner: np.ndarray = NO_MATRIX  # thin rows: `gradient` gains wide' times these
+    scale: float = 1.0
+    partner: np.ndarray = NO_MATRIX  # thin rows: `gradient` becomes wide' times these
     gradient: np.ndarray = np.empty((0, 0, 0), np.float32)  # [threads, channels, depth], to be summed
 
 
-_NO_THIN = Thin()
-_UNQUANTIZED = Conditioning(NO_VECTOR, NO_VECTOR, NO_VECTOR)
+NO_STAGE, NO_THIN = Stage(), Thin()
+UNQUANTIZED = Conditioning(NO_VECTOR, NO_VECTOR, NO_VECTOR)
+_NOTHING = Quantized.empty(0, 0)
 
 
-def sweep(wide: Tensor, how: Conditioning = _UNQUANTIZED, thin: Thin = _NO_THIN) -> Quantized:
-    quantized = Quantized.empty(len(wide), len(how.gains))
-    _sweep(wide, how, quantized, thin, torch.empty(torch.get_num_threads(), SLAB))
+def sweep(wide: np.ndarray, stage: Stage = NO_STAGE, how: Conditioning = UNQUANTIZED, thin: Thin = NO_THIN) -> Quantized:
+    quantized = _NOTHING if how is UNQUANTIZED else Quantized.empty(*wide.shape)
+    _sweep(wide, stage, how, quantized, thin)
     return quantized
 
 
 @kernel
 def _sweep(
-    thread: int, threads: int, wide: np.ndarray, how: Conditioning, into: Quantized, thin: Thin, scratch: np.ndarray
+    thread: int, threads: int, wide: np.ndarray, stage: Stage, how: Conditioning, into: Quantized, thin: Thin
 ) -> None:
     channels, depth = wide.shape[1], max(thin.factor.shape[1], thin.gradient.shape[2])
+    for k in range(0, thin.gradient.shape[1] * depth, LANES):
+        store(at(thin.gradient, thread) + k, 0)
     mine = share(len(wide), thread, threads)
     for top in range(mine.start, mine.stop, BLOCK):
         rows = min(BLOCK, mine.stop - top)
-        if len(how.gains):
-            for row in range(top, top + rows):
-                quantize_row(at(wide, row), row, how, into, at(scratch, thread))
+        for row in range(top, top + rows):
+            apply_to_row(stage, row, at(wide, row), channels)
+            if len(how.gains):
+                quantize_row(at(wide, row), row, how, into)
         for block in range(len(thin.blocks)):
             start, stop, first = thin.blocks[block, 0], thin.blocks[block, 1], thin.blocks[block, 2]
             x = at(wide, top, start)
@@ -58,3 +63,6 @@ def _sweep(
             if len(thin.gradient):
                 out, partner = at(thin.gradient, thread, start), at(thin.partner, top, first)
                 multiply(out, depth, x, 1, channels, partner, thin.partner.shape[1], stop - start, depth, rows, True)
+        narrowed = at(thin.narrowed, top)
+        for k in range(0, rows * thin.narrowed.shape[1], LANES):
+            store(narrowed + k, load(narrowed + k) * thin.scale)

@@ -9,7 +9,9 @@ from numba.core import cgutils
 from homespun.ops.cpu.jit import inline, instruction, routine
 from homespun.ops.cpu.processor import LANES, ROWS
 from homespun.ops.cpu.simd import (
+    F32,
     FLOATS,
+    I32,
     I64,
     Pointer,
     Registers,
@@ -62,6 +64,21 @@ def _add_outer(
         added = call(builder, "llvm.fmuladd.v16f32", FLOATS, left, right, builder.extract_value(sums, row))
         sums = builder.insert_value(sums, added, row)
     return sums
+
+
+@instruction(types.void(float_pointer, types.intp, float_pointer, types.intp))
+def transpose_8x8(
+    builder: ir.IRBuilder, source: ir.Value, source_row: ir.Value, target: ir.Value, target_row: ir.Value
+) -> None:
+    def row(pointer: ir.Value, stride: ir.Value, index: int) -> ir.Value:
+        return builder.gep(pointer, [builder.mul(stride, I64(index))])
+
+    rows = [read(builder, row(source, source_row, i), ir.VectorType(F32, 8)) for i in range(8)]
+    halves = [ir.VectorType(I32, 8)([k + i // 2 + i % 2 * 8 for i in range(8)]) for k in (0, 4)]
+    for _ in range(3):  # three perfect shuffles
+        rows = [builder.shuffle_vector(rows[i], rows[i + 4], half) for i in range(4) for half in halves]
+    for i in range(8):
+        write(builder, row(target, target_row, i), rows[i])
 
 
 @inline

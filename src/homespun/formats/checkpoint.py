@@ -1,0 +1,79 @@
+"""A model's weight files, read one tensor at a time: safetensors or PyTorch's .bin, sharded or not."""
+
+import pickle
+import zipfile
+from pathlib import Path
+
+import safetensors
+import torch
+from torch import Tensor
+
+from homespun.errors import ModelError
+from homespun.formats.files import read_json
+
+REMAP_BYTES = 2**28  # the pages of a mapped file count as ours until it is closed
+
+
+class _SafetensorsFile:
+    def __init__(self, path: Path) -> None:
+        self._file = safetensors.safe_open(path, "pt", backend="pread")
+        self.shapes = {name: tuple(self._file.get_slice(name).get_shape()) for name in self._file.offset_keys()}
+
+    def read(self, name: str) -> Tensor:
+        return self._file.get_tensor(name)
+
+
+class _PickleFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._mapped = zipfile.is_zipfile(path)  # files from before PyTorch 1.6 can only be read whole
+        self._open()
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+
+    def _open(self) -> None:
+        try:
+            self._tensors = torch.load(self._path, map_location="cpu", weights_only=True, mmap=self._mapped)
+        except pickle.UnpicklingError:
+            raise ValueError("it holds more than tensors, and code in a file is never run") from None
+        if not isinstance(self._tensors, dict) or not all(isinstance(item, Tensor) for item in self._tensors.values()):
+            raise ValueError("it is not a table of tensors")
+        self._touched = 0
+
+    def read(self, name: str) -> Tensor:
+        if not self._mapped:
+            return self._tensors[name]
+        tensor = self._tensors[name].clone()
+        self._touched += tensor.nbytes
+        if self._touched > REMAP_BYTES:
+            self._open()
+        return tensor
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, stems: tuple[str, str] = ("model", "pytorch_model")) -> None:
+        """`stems` are the names, less their endings, of the safetensors and the .bin form."""
+        files = [_open(path) for path in _find_files(folder, f"{stems[0]}.safetensors", f"{stems[1]}.bin")]
+        self._files = {name: file for file in files for name in file.shapes}
+        self.shapes = {name: file.shapes[name] for name, file in self._files.items()}
+
+    def read(self, name: str) -> Tensor:
+        return self._files[name].read(name)
+
+
+def _find_files(folder: Path, *names: str) -> list[Path]:
+    for name in names:
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            return [folder / shard for shard in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    raise ModelError(f"{folder} has no weights: there is no {' or '.join(names)}, whole or in shards.")
+
+
+def _open(path: Path) -> _SafetensorsFile | _PickleFile:
+    try:
+        return _SafetensorsFile(path) if path.suffix == ".safetensors" else _PickleFile(path)
+    except (OSError, ValueError, RuntimeError, EOFError, LookupError, safetensors.SafetensorError) as error:
+        reason = str(error).split(". ")[0] or "it ends too early"
+        raise ModelError(
+            f"Cannot read {path}: {reason}. If a download or copy was cut short, fetch that file again."
+        ) from error

@@ -1,0 +1,93 @@
+"""Puts a decoder's frozen matrices into the arithmetic that was chosen for them."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from homespun.callbacks import QUIET, Callbacks, track
+from homespun.model.batch import Batch
+from homespun.model.decoder import Decoder
+from homespun.ops.cpu.int8 import Calibration, Int8Weight
+from homespun.ops.cpu.ops import fits
+from homespun.ops.layers import FloatWeight, Head, Linear, StreamedWeight, Weight
+
+FLOAT_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """With the checkpoint, this decides every bit of every product."""
+
+    precision: str
+    kept_in_fp32: frozenset[str] = frozenset()
+    calibrations: dict[str, Calibration] = field(default_factory=dict)  # for int8
+
+    def precision_of(self, name: str) -> str:
+        return "fp32" if name in self.kept_in_fp32 else self.precision
+
+
+class Weights:
+    """A decoder's matrices, by names such as `3.qkv` and `head`. What is in memory is a cache of the checkpoint."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        """The decoder is as `build_decoder` made it."""
+        self.decoder = decoder
+        self.holders: dict[str, Linear | Head] = {f"{layer}.{name}": held for layer, name, held in decoder.linears()}
+        self.holders["head"] = decoder.head
+        self.sources = {name: cast(StreamedWeight, holder.weight) for name, holder in self.holders.items()}
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: source.shape[0] * source.shape[1] for name, source in self.sources.items()}
+
+    @property
+    def unfit_for_int8(self) -> frozenset[str]:
+        return frozenset(name for name, source in self.sources.items() if not fits(*source.shape))
+
+    def use(self, arithmetic: Arithmetic, backward: bool, callbacks: Callbacks = QUIET) -> None:
+        for name in track(list(self.holders), "Loading", callbacks):
+            holder, precision = self.holders[name], arithmetic.precision_of(name)
+            holder.weight = self.sources[name]  # frees what it replaces before more is allocated
+            matrix = self.sources[name].read()
+            if precision == "int8":
+                holder.weight = Int8Weight(matrix, arithmetic.calibrations[name], backward, centred=name == "head")
+            else:
+                holder.weight = FloatWeight(matrix.to(FLOAT_TYPES[precision]))
+
+    @contextmanager
+    def exact(self, names: Collection[str] | None = None) -> Iterator[None]:
+        """For the time being, these matrices (or all) multiply in fp32, straight from the checkpoint."""
+        replaced: dict[str, Weight] = {name: self.holders[name].weight for name in (self.holders if names is None else names)}
+        try:
+            for name in replaced:
+                self.holders[name].weight = self.sources[name]
+            yield
+        finally:
+            for name, weight in replaced.items():
+                self.holders[name].weight = weight
+
+    @contextmanager
+    def calibrating(self, batch: Batch) -> Iterator[dict[str, Calibration]]:
+        """Gives a table that fills up when the caller takes the loss of `batch`, in exact arithmetic."""
+        calibrations: dict[str, Calibration] = {}
+        first = batch.layout.positions == 0
+
+        def watch(name: str, x: Tensor) -> None:
+            if name not in calibrations:  # the head is called once for each tile, and the first will do
+                rows = first if len(x) == len(first) else first[batch.scored[: len(x)]]
+                calibrations[name] = Calibration.measure(x.detach(), rows)
+
+        hooks = [
+            source.register_forward_pre_hook(lambda _, inputs, name=name: watch(name, inputs[0]))  # type: ignore[misc]
+            for name, source in self.sources.items()
+        ]
+        try:
+            with self.exact():
+                yield calibrations
+        finally:
+            for hook in hooks:
+                hook.remove()
