@@ -9,7 +9,7 @@ from torch import Tensor
 
 from homespun.ops.cpu.byte_tiles import PREFETCHED, RUN, WEIGHT_OFFSET, add_byte_product, drain
 from homespun.ops.cpu.jit import kernel, routine
-from homespun.ops.cpu.memory import NO_MATRIX, NO_VECTOR, as_array, empty
+from homespun.ops.cpu.memory import NO_MATRIX, NO_VECTOR, as_array, empty, pages
 from homespun.ops.cpu.processor import LANES, PANEL, ROWS
 from homespun.ops.cpu.quantize import Conditioning, Quantized
 from homespun.ops.cpu.simd import Pointer, at, claim, int_pointer, load, prefetch, stack_room
@@ -83,7 +83,8 @@ class Int8Matrix:
         inverse = Conditioning((1 / gains).numpy(), NO_VECTOR, NO_VECTOR)
         slabs, _, runs, _ = Quantized.empty(0, channels).starts.shape
         panels = -(-self.outputs // PANEL)
-        values = torch.empty(slabs, panels, runs, RUN // 4, PANEL, 4, dtype=torch.int8)
+        values = torch.frombuffer(pages(slabs * panels * runs * RUN * PANEL), dtype=torch.int8)
+        values = values.view(slabs, panels, runs, RUN // 4, PANEL, 4)
         scales, at_anchors = torch.zeros(slabs, panels * PANEL), torch.zeros(2, self.outputs)
         for start in starts:
             block = widened(start)

@@ -5,6 +5,7 @@ page, or scatters them over a heap that is half as large again as what it holds.
 """
 
 import math
+import mmap
 import weakref
 from collections import defaultdict
 
@@ -12,28 +13,31 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
-_LINE = 64  # bytes in a cache line
 _SMALL = 2**16  # bytes below which the allocator does well
 
 # By the size of one row, so that a buffer suits the same role in a batch of another length.
-_idle: defaultdict[int, list[memoryview]] = defaultdict(list)
+_idle: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
+
+
+def pages(size: int) -> mmap.mmap:
+    """Zeroed memory outside the heap. It counts only once it is touched, and is truly given back."""
+    return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
 
 
 def empty(rows: int, *rest: int, dtype: DTypeLike = np.float32) -> np.ndarray:
     """Like `np.empty`. The memory comes back when the array, and every view or tensor of it, is gone."""
-    row_bytes = math.prod(rest) * np.dtype(dtype).itemsize
-    size = rows * row_bytes
-    if size < _SMALL:
+    count = math.prod(rest)
+    row_bytes = count * np.dtype(dtype).itemsize
+    if rows * row_bytes < _SMALL:
         return np.empty((rows, *rest), dtype)
     idle = _idle[row_bytes]
     try:
         buffer = idle.pop()  # the one last in use, which may still be in the cache
     except IndexError:
-        buffer = memoryview(b"")
-    if len(buffer) < size:
-        block = np.empty(size + _LINE, np.uint8)
-        buffer = block[-block.ctypes.data % _LINE :].data
-    flat = np.frombuffer(buffer, dtype, rows * math.prod(rest))
+        buffer = None
+    if buffer is None or len(buffer) < rows * row_bytes:
+        buffer = pages(2 ** math.ceil(math.log2(rows)) * row_bytes)
+    flat = np.frombuffer(buffer, dtype, rows * count)
     weakref.finalize(flat, idle.append, buffer).atexit = False
     return flat.reshape(rows, *rest)
 

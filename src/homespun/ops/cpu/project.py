@@ -54,7 +54,8 @@ def _product(weight: Weight, back: bool, x: np.ndarray, stage: Stage, thin: Thin
         assert matrix is not None
         return matrix.multiply(sweep(x, stage, matrix.conditioning, thin), len(x), extras)
     sweep(x, stage, thin=thin)
-    y = weight.backward(torch.from_numpy(x)) if back else weight(torch.from_numpy(x))
+    product = weight.backward(torch.from_numpy(x)) if back else weight(torch.from_numpy(x))
+    y = torch.from_numpy(empty(*product.shape)).copy_(product)  # it may be kept for long, so not on the heap
     for term in (extras.bias, extras.onto):
         if len(term):
             y += torch.from_numpy(term)

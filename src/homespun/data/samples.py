@@ -1,0 +1,39 @@
+"""What data comes to, whichever file and layout it arrived in."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from homespun.text.template import Message, Tools
+
+
+class Row(NamedTuple):
+    origin: str  # such as "train.csv, line 12"
+    fields: Any
+
+
+class Passage(NamedTuple):
+    """A document, or a piece of a long one."""
+
+    text: str
+    goes_on: bool = False  # from the passage before
+    closes: bool = True
+
+
+class Chat(NamedTuple):
+    origin: str
+    messages: list[Message]  # an assistant's with a `weight` of 0 is not trained
+    tools: Tools = None
+    fallback: str = "plain"  # the built-in template for a model that has none
+
+
+class Example(NamedTuple):
+    ids: np.ndarray
+    trained: np.ndarray  # whether each token is a target; the first never is
+
+    @property
+    def first_target(self) -> int:
+        return int(self.trained.argmax())
+
+
+Sample = Passage | Chat | Example
