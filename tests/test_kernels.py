@@ -130,7 +130,11 @@ def test_int8_does_not_hide_values_that_are_not_finite(bad):
 
 LAYOUTS = {
     "packed": [Segment(0, 5, 0, 5), Segment(5, 215, 5, 215), Segment(215, 248, 215, 248)],
-    "prefix": [Segment(0, 101, 0, 101), Segment(101, 103, 101, 103, 0, 101), Segment(103, 210, 103, 210, 0, 101)],
+    "prefix": [
+        Segment(0, 101, 0, 101),
+        Segment(101, 103, 101, 103, 0, 101),
+        Segment(103, 210, 103, 210, 0, 101),
+    ],
 }
 
 
@@ -142,11 +146,17 @@ def rotation_of(layout, half):
 @pytest.mark.parametrize("layout", ["packed", "prefix"])
 @pytest.mark.parametrize(
     ("shape", "half"),
-    [(Attention(9, 3, 64, 0.125), 32), (Attention(2, 2, 16, 0.7, 20), 4), (Attention(5, 1, 112, 0.1, 120), 0)],
+    [
+        (Attention(9, 3, 64, 0.125), 32),
+        (Attention(2, 2, 16, 0.7, 20), 4),
+        (Attention(5, 1, 112, 0.1, 120), 0),
+    ],
 )
 def test_attend(layout, shape, half):
     layout = Layout(tuple(LAYOUTS[layout]))
-    qkv = torch.randn(len(layout.slots), (shape.heads + 2 * shape.kv_heads) * shape.head_size, requires_grad=True)
+    qkv = torch.randn(
+        len(layout.slots), (shape.heads + 2 * shape.kv_heads) * shape.head_size, requires_grad=True
+    )
     rotation = rotation_of(layout, half)
     assert_same_op(lambda ops: ops.attend(qkv, shape, layout, rotation, None)[0], [qkv])
 

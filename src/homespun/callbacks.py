@@ -26,8 +26,12 @@ class Callbacks:
     def on_message(self, text: str) -> None:
         logging.getLogger("homespun").info(text)
 
-    def on_progress(self, stage: str, done: int, total: int) -> None:
-        """Called throughout each long stage, such as loading or scoring; last with `done` equal to `total`."""
+    def on_warning(self, text: str) -> None:
+        """Something that the user should know even if all else is quiet, such as data that was left out."""
+        logging.getLogger("homespun").warning(text)
+
+    def on_progress(self, stage: str, done: int, total: int | None) -> None:
+        """Called throughout each long stage, such as loading; last with `done` equal to `total`."""
 
     def on_step(self, step: Step, total: int) -> None:
         pass

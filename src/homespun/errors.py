@@ -13,6 +13,10 @@ class DataError(HomespunError):
     """A data file or a prompt cannot be used as it is."""
 
 
+class MissingColumnsError(DataError):
+    """The data lacks the columns that were asked for, or has none that can be recognised."""
+
+
 class SettingsError(HomespunError):
     """A setting is unknown, out of range or impossible on this machine."""
 

@@ -1,23 +1,56 @@
 """Every setting, with its default and its help. Flags, config files and Python arguments all end up here."""
 
 import difflib
+import json
+import re
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import BeforeValidator, ByteSize, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from homespun.errors import SettingsError
 
 Precision = Literal["auto", "int8", "bf16", "fp16", "fp32"]
+FloatType = Literal["fp32", "bf16", "fp16"]
+ExportForm = Literal["merged", "kobold", "mkultra"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Several = BeforeValidator(lambda given: [given] if isinstance(given, str | Path) else given)
 
+COLUMN_SETTINGS = ("prompt_column", "prompt_format", "completion_column", "text_column")
+
+
+def _as_table(given: Any) -> Any:
+    """From flags such as n_layer=4. A value that is not JSON is text."""
+    if not isinstance(given, list | tuple | str):
+        return given
+    table = {}
+    for pair in [given] if isinstance(given, str) else given:
+        key, equals, value = str(pair).partition("=")
+        if not equals:
+            raise ValueError("Write it as KEY=VALUE")
+        try:
+            table[key] = json.loads(value)
+        except ValueError:
+            table[key] = value
+    return table
+
 
 class Settings(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = pydantic.ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
     @classmethod
     def of(cls, *layers: "Settings | dict[str, Any] | None") -> Self:
@@ -25,7 +58,9 @@ class Settings(pydantic.BaseModel):
         values: dict[str, Any] = {}
         for layer in filter(None, layers):
             if isinstance(layer, Settings):
-                layer = {name: getattr(layer, name) for name in layer.model_fields_set & cls.model_fields.keys()}
+                layer = {
+                    name: getattr(layer, name) for name in layer.model_fields_set & cls.model_fields.keys()
+                }
             if any(layer.get(name) is not None for name in ("epochs", "steps")):  # two ways to say one thing
                 values = {name: value for name, value in values.items() if name not in ("epochs", "steps")}
             values |= layer
@@ -48,6 +83,14 @@ class Settings(pydantic.BaseModel):
         close = difflib.get_close_matches(name, cls.model_fields, n=1, cutoff=0.5)
         return f"There is no setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else "")
 
+    def _only_with(self, choice: str, needed: str, *names: str) -> None:
+        for name in names:
+            if (
+                getattr(self, name) != type(self).model_fields[name].default
+                and getattr(self, choice) not in needed.split()
+            ):
+                raise ValueError(f"{flag(name)} has no effect without {flag(choice)} {needed}.")
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
@@ -59,7 +102,9 @@ def read_config(path: Path) -> dict[str, Any]:
 
     try:
         text = path.read_text("utf-8-sig")
-        content = yaml.safe_load(text) or {} if path.suffix.lower() in (".yaml", ".yml") else tomllib.loads(text)
+        content = (
+            yaml.safe_load(text) or {} if path.suffix.lower() in (".yaml", ".yml") else tomllib.loads(text)
+        )
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise SettingsError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
     if not isinstance(content, dict):
@@ -78,7 +123,7 @@ class HubSettings(Settings):
 
 class ModelSettings(HubSettings):
     adapter: str | Path | None = None
-    """A run folder or PEFT adapter to put on the model."""
+    """A run folder, a PEFT adapter or a soft prompt file to put on the model."""
     precision: Precision = "auto"
     """The arithmetic of the frozen weights."""
     device: Literal["auto", "cpu"] = "auto"
@@ -87,6 +132,14 @@ class ModelSettings(HubSettings):
     """In place of the model's own: plain, chatml, none, a Jinja file or Jinja text."""
     system: str | None = None
     """A system message for conversations that have none."""
+    tokenizer: str | Path | None = None
+    """A hub name or folder whose tokenizer takes the place of the model's own."""
+    override: Annotated[dict[str, Any], BeforeValidator(_as_table)] = {}
+    """Changes the model's config, as in n_layer=4."""
+    newlines: Literal["keep", "end-token"] | None = None
+    """end-token writes each newline as </s>, for fairseq's models. That is the default for XGLM."""
+    trust_remote_code: bool = False
+    """Run the code that comes with a model which Transformers does not know."""
 
 
 class DataSettings(Settings):
@@ -124,12 +177,20 @@ class DataSettings(Settings):
         return self
 
 
-class PreviewSettings(DataSettings, ModelSettings):
-    pass
+class _TuningData(DataSettings, ModelSettings):
+    add_tokens: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Several] = ()
+    """New tokens, whose rows are trained along with the rest."""
 
 
-class TrainSettings(DataSettings, ModelSettings):
-    method: Literal["lora"] = "lora"
+class PreviewSettings(_TuningData):
+    rows: NonNegativeInt = 3
+    """How many examples to show."""
+    out: Path | None = None
+    """Also write the tokens to this file, as KoboldAI's .npy data set."""
+
+
+class TrainSettings(_TuningData):
+    method: Literal["lora", "soft-prompt", "full"] = "lora"
     """What is trained."""
     rank: Annotated[int, Field(gt=0, le=1024)] = 16
     """LoRA's rank."""
@@ -139,6 +200,18 @@ class TrainSettings(DataSettings, ModelSettings):
     """The share of LoRA's inputs that is dropped."""
     targets: Annotated[tuple[str, ...], Several] = ("all-linear",)
     """The linear layers that get LoRA, such as q_proj,v_proj."""
+    soft_tokens: Annotated[int, Field(gt=0, lt=2048)] | None = None
+    """The soft prompt's length. By default, that of its starting text, or 20."""
+    soft_text: Annotated[str, Field(min_length=1)] | None = None
+    """The text that the soft prompt starts from."""
+    soft_ids: tuple[NonNegativeInt, ...] = ()
+    """The token ids that the soft prompt starts from."""
+    soft_init: Literal["vocabulary", "random"] = "vocabulary"
+    """What else it starts from: a sample of the vocabulary, or random values."""
+    from_scratch: bool = False
+    """Start from random weights. MODEL may then also be a config file or a model type, such as llama."""
+    dtype: FloatType = "fp32"
+    """The type in which a fully tuned model is saved. It is trained in fp32."""
 
     epochs: PositiveFloat | None = None
     """Passes over the data; may be a fraction. By default 1."""
@@ -147,7 +220,8 @@ class TrainSettings(DataSettings, ModelSettings):
     batch_size: PositiveInt = 8
     """Examples in each update."""
     lr: PositiveFloat | None = None
-    """The peak learning rate. By default 5e-4."""
+    """The peak learning rate. By default 5e-4, 5e-5 for full tuning and 1e-3 from scratch.
+    A soft prompt's follows the size of the model's embeddings."""
     schedule: Literal["cosine", "linear", "constant", "cosine-floor", "cosine-restarts"] = "cosine"
     """How the rate falls after the warm-up. cosine-floor ends at 10%."""
     cycle_steps: PositiveInt | None = None
@@ -169,12 +243,12 @@ class TrainSettings(DataSettings, ModelSettings):
     seed: Seed = 0
     """Decides the starting weights, the order of examples and dropout."""
 
-    eval: Annotated[tuple[str | Path, ...], Several] = ()
+    eval: Annotated[tuple[str | Path | Mapping[str, Any], ...], Several] = ()
     """Held-out data. By default, a small part of the training data is set aside."""
     held_out: Fraction | None = None
     """The share to set aside; 0 turns it off. By default 5%, up to about 8,000 tokens."""
     eval_every: PositiveInt | None = None
-    """Steps between held-out losses. By default, a quarter of the run."""
+    """Steps between held-out losses. By default a quarter of the run, or more if scoring would slow it."""
     keep_best: bool = False
     """End with the weights that had the lowest held-out loss."""
     patience: PositiveInt | None = None
@@ -183,6 +257,10 @@ class TrainSettings(DataSettings, ModelSettings):
     """Steps between checkpoints. By default, one is saved every five minutes."""
     keep: PositiveInt = 2
     """How many checkpoints to keep."""
+    samples: Annotated[int, Field(ge=0, le=100)] = 3
+    """How many prompts to answer before and after training."""
+    log_to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], Several] = ()
+    """Also send the metrics to TensorBoard or to Weights & Biases."""
 
     micro_batch: PositiveInt | None = None
     """Tokens in one pass through the model. A longer example goes through alone."""
@@ -202,19 +280,26 @@ class TrainSettings(DataSettings, ModelSettings):
             raise ValueError("Give --epochs or --steps, not both.")
         if self.eval and self.held_out:
             raise ValueError("Give --eval or --held-out, not both.")
-        for (choice, needed), names in _ONLY_WITH.items():
-            for name in names:
-                if getattr(self, name) != type(self).model_fields[name].default and getattr(self, choice) != needed:
-                    raise ValueError(f"{flag(name)} has no effect without {flag(choice)} {needed}.")
+        if bool(self.soft_text) + bool(self.soft_ids) + (self.soft_init == "random") > 1:
+            raise ValueError("Give only one of --soft-text, --soft-ids and --soft-init.")
+        if self.from_scratch and self.adapter:
+            raise ValueError("A model from scratch cannot take an --adapter.")
+        if self.method == "full" and self.precision == "int8":
+            raise ValueError("--precision int8 is for frozen weights, and --method full has none.")
+        self._only_with("method", "lora", "rank", "alpha", "dropout", "targets")
+        self._only_with("method", "soft-prompt", "soft_tokens", "soft_text", "soft_ids", "soft_init")
+        self._only_with("method", "full", "from_scratch", "dtype")
+        self._only_with("optimizer", "adamw", "betas")
+        self._only_with("optimizer", "adafactor", "momentum", "decay_rate")
+        self._only_with("schedule", "cosine-restarts", "cycle_steps")
         return self
 
-
-_ONLY_WITH = {
-    ("method", "lora"): ("rank", "alpha", "dropout", "targets"),
-    ("optimizer", "adamw"): ("betas",),
-    ("optimizer", "adafactor"): ("momentum", "decay_rate"),
-    ("schedule", "cosine-restarts"): ("cycle_steps",),
-}
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _method_follows_from_its_flags(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if any(values.get(name) for name in ("soft_tokens", "soft_text", "soft_ids")):
+            return {"method": "soft-prompt"} | values
+        return {"method": "full"} | values if values.get("from_scratch") else values
 
 
 class GenerateSettings(ModelSettings):
@@ -233,7 +318,7 @@ class GenerateSettings(ModelSettings):
 class EvalSettings(DataSettings, ModelSettings):
     metric: Literal["loss", "exact"] = "loss"
     """exact also generates each answer, and compares it with the expected one."""
-    pattern: str | None = None
+    pattern: re.Pattern[str] | None = None
     """A regular expression that picks what to compare out of both answers: its last match, or that one's group."""
     max_tokens: PositiveInt | None = None
     """The most tokens in a generated answer. By default, enough for the longest expected one."""
@@ -244,7 +329,27 @@ class EvalSettings(DataSettings, ModelSettings):
 
     @pydantic.model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
-        for name in ("pattern", "max_tokens", "predictions"):
-            if getattr(self, name) and self.metric != "exact":
-                raise ValueError(f"{flag(name)} has no effect without --metric exact.")
+        self._only_with("metric", "exact", "pattern", "max_tokens", "predictions")
+        return self
+
+
+class ExportSettings(ModelSettings):
+    to: ExportForm = "merged"
+    """A Transformers model with the adapter merged in, or a soft prompt file."""
+    dtype: FloatType = "fp32"
+    """The type of a merged model's weights. A narrower one can round some of the tuning away."""
+    name: str = ""
+    """The soft prompt's name. By default, that of its file."""
+    author: str = ""
+    """The soft prompt's author."""
+    supported: Annotated[tuple[str, ...], Several] = ()
+    """The models that the soft prompt is for. By default, its base."""
+    description: str = ""
+    """What the soft prompt does."""
+
+    @pydantic.model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        self._only_with("to", "merged", "dtype")
+        self._only_with("to", "kobold", "author", "supported")
+        self._only_with("to", "kobold or mkultra", "name", "description")
         return self

@@ -1,7 +1,7 @@
 """Recognises what a file's columns mean, and turns its rows into samples."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from homespun.data.messages import as_text, maybe_json, read_messages
 from homespun.data.samples import Chat, Example, Row, Sample
 from homespun.data.text_files import passages_of
-from homespun.errors import DataError
+from homespun.errors import DataError, MissingColumnsError
 from homespun.settings import DataSettings
 from homespun.text.template import Message
 
@@ -40,37 +40,50 @@ class Layout(NamedTuple):
 
 def find_layout(columns: Sequence[str], settings: DataSettings) -> Layout | None:
     present = set(map(_folded, columns))
-    return next((layout for layout in _candidates(settings) if present >= set(map(_folded, layout.columns))), None)
+    return next(
+        (layout for layout in _candidates(settings) if present >= set(map(_folded, layout.columns))), None
+    )
 
 
-def read_samples(rows: Iterable[Row], settings: DataSettings, note: Callable[[str], None]) -> Iterator[Sample]:
+def read_samples(
+    rows: Iterable[Row], settings: DataSettings, note: Callable[[str], None]
+) -> Iterator[Sample]:
     """The first row decides the layout, so that a later one that lacks a field is an error."""
     layout = None
     for row in rows:
         if isinstance(row.fields, str):
             row = Row(row.origin, {settings.text_column or "text": row.fields})
-        if not isinstance(row.fields, dict):
-            raise DataError(f"{row.origin}: expected an object with named fields, but found {row.fields!r:.60}.")
+        if not isinstance(row.fields, Mapping):
+            raise DataError(
+                f"{row.origin}: expected an object with named fields, but found {row.fields!r:.60}."
+            )
         if not row.fields:
             continue
         try:
             layout = layout or _choose_layout(row, settings, note)
             yield from layout.read(Fields(row))
         except DataError as error:
-            raise DataError(f"{row.origin}: {error}") from None
+            raise type(error)(f"{row.origin}: {error}") from None
 
 
 def _choose_layout(row: Row, settings: DataSettings, note: Callable[[str], None]) -> Layout:
     listed = ", ".join(f"{name!r:.40}" for name in list(row.fields)[:20])
     if (layout := find_layout(list(row.fields), settings)) is None:
-        wanted = [*settings.prompt_column, *_placeholders(settings), settings.completion_column, settings.text_column]
+        wanted = [
+            *settings.prompt_column,
+            *_placeholders(settings),
+            settings.completion_column,
+            settings.text_column,
+        ]
         missing = [name for name in wanted if name and _folded(name) not in map(_folded, row.fields)]
-        raise DataError(
+        raise MissingColumnsError(
             f"{f'there is no column {missing[0]!r}' if missing else 'cannot tell what to train on'}. The columns are "
             f"{listed}. Choose with --prompt-column and --completion-column, or with --text-column."
         )
     if layout.columns == ("text",) and len(row.fields) > 1 and not settings.text_column:
-        note(f"{row.origin}: of {listed}, only the text is used. To train on answers, give --completion-column.")
+        note(
+            f"{row.origin}: of {listed}, only the text is used. To train on answers, give --completion-column."
+        )
     return layout
 
 
@@ -82,10 +95,14 @@ def _candidates(settings: DataSettings) -> list[Layout]:
     answers = [settings.completion_column] if settings.completion_column else _ANSWERS
     if form := settings.prompt_format:
         return [
-            _exchange(_placeholders(settings), answer, lambda row: _PLACEHOLDER.sub(lambda m: row.text(m[1]), form))
+            _exchange(
+                _placeholders(settings), answer, lambda row: _PLACEHOLDER.sub(lambda m: row.text(m[1]), form)
+            )
             for answer in answers
         ]
-    prompts = [settings.prompt_column] if settings.prompt_column else [(name,) for name in (*_PROMPTS, "text")]
+    prompts = (
+        [settings.prompt_column] if settings.prompt_column else [(name,) for name in (*_PROMPTS, "text")]
+    )
     return [_exchange(prompt, answer) for prompt in prompts for answer in answers if answer not in prompt]
 
 
@@ -168,7 +185,9 @@ def _read_tokens(row: Fields) -> Iterator[Example]:
         if ((labels != ids) & (labels != _IGNORED_LABEL)).any():
             raise ValueError(f"a label is neither its token nor {_IGNORED_LABEL}")
     except ValueError as error:
-        raise DataError(f"'input_ids', 'labels' and 'attention_mask' should be token lists of one length: {error}.") from None
+        raise DataError(
+            f"'input_ids', 'labels' and 'attention_mask' should be token lists of one length: {error}."
+        ) from None
     for tokens, trained, kept in zip(ids, labels != _IGNORED_LABEL, real != 0, strict=True):
         yield Example(tokens[kept], trained[kept])
 
@@ -178,8 +197,14 @@ _ANSWERS = ["completion", "response", "output", "answer"]
 _KNOWN = [
     *map(_conversation, ("messages", "conversations", "conversation")),
     _exchange(("prompt",), "completion", fallback="none"),
-    *(_exchange(("instruction",), answer, optional=("input", "context")) for answer in _ANSWERS),  # Alpaca, Dolly
-    *(_exchange((prompt,), answer, optional=("context",)) for prompt in ("prompt", "question") for answer in _ANSWERS),
+    *(
+        _exchange(("instruction",), answer, optional=("input", "context")) for answer in _ANSWERS
+    ),  # Alpaca, Dolly
+    *(
+        _exchange((prompt,), answer, optional=("context",))
+        for prompt in ("prompt", "question")
+        for answer in _ANSWERS
+    ),
     _exchange(("input",), "output", fallback="none"),  # LMFlow's text2text
     Layout(("input_ids",), _read_tokens),
     _text("text"),

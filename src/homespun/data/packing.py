@@ -34,13 +34,19 @@ def pack(examples: Sequence[Example]) -> Batch:
         scored.append(np.flatnonzero(trained) - 1 - shared + start)
         targets.append(ids[trained])
         start = stop
-    ids, rows, wanted = (torch.from_numpy(np.concatenate(parts)).long() for parts in (pieces, scored, targets))
+    ids, rows, wanted = (
+        torch.from_numpy(np.concatenate(parts)).long() for parts in (pieces, scored, targets)
+    )
     return Batch(ids, Layout(tuple(segments)), rows, wanted)
 
 
-def micro_batches(examples: Sequence[Example], tokens: int) -> list[Batch]:
-    """Few batches of at most `tokens` rows. An example that is longer gets one to itself."""
+def micro_batches(examples: Sequence[Example], tokens: int, for_each_shared: int = 0) -> list[Batch]:
+    """Few batches of at most `tokens` rows. An example that is longer gets one to itself.
+
+    `for_each_shared` makes them larger, so that a long common opening is not repeated for only a few rows.
+    """
     shared = shared_length(examples)
+    tokens = max(tokens, (1 + for_each_shared) * shared if for_each_shared else 0)
     groups: list[list[Example]] = []
     room: list[int] = []
     for example in sorted(examples, key=lambda example: -len(example.ids)):

@@ -19,9 +19,9 @@ from homespun.callbacks import Callbacks
 from homespun.data.encoding import Encoder
 from homespun.data.examples import TOKEN, Examples, write_examples
 from homespun.data.samples import Example
-from homespun.data.sources import Data, Source, find_sources, read_source
+from homespun.data.sources import Data, Reading, Source, find_sources
 from homespun.errors import DataError
-from homespun.settings import DataSettings, HubSettings
+from homespun.settings import DataSettings
 from homespun.text.prompting import Prompting
 from homespun.text.template import ChatTemplate
 
@@ -44,14 +44,11 @@ class Prepared(NamedTuple):
     prompting: Prompting  # how to speak to a model that was trained on these
 
 
-def prepare(
-    data: Data, prompting: Prompting, settings: DataSettings, hub: HubSettings,
-    room: int, vocabulary: int, callbacks: Callbacks,
-) -> Prepared:  # fmt: skip
-    encoder, sources = Encoder(prompting, settings, room, vocabulary), find_sources(data, callbacks.on_message)
-    job = _Job(sources, encoder, settings, hub, callbacks)
+def prepare(data: Data, encoder: Encoder, reading: Reading, callbacks: Callbacks) -> Prepared:
+    sources, prompting = find_sources(data, callbacks.on_message), encoder.prompting
+    job = _Job(sources, encoder, reading, callbacks)
     files = [source for source in sources if isinstance(source, Path)]
-    if len(files) < len(sources) or settings.limit:
+    if len(files) < len(sources) or reading.settings.limit or reading.tokenize:
         examples, summary = job.in_temporary_file()
     elif sum(file.stat().st_size for file in files) < CACHED_FROM:
         examples, summary = job.in_memory()
@@ -61,7 +58,9 @@ def prepare(
     for note in summary.notes + _losses(summary, encoder.length):
         callbacks.on_warning(note)
     template = ChatTemplate(summary.template, prompting.tokenizer) if summary.template else prompting.template
-    return Prepared(examples, summary, replace(prompting, template=template, wraps=summary.template is not None))
+    return Prepared(
+        examples, summary, replace(prompting, template=template, wraps=summary.template is not None)
+    )
 
 
 def _losses(summary: Summary, length: int) -> list[str]:
@@ -76,13 +75,12 @@ def _losses(summary: Summary, length: int) -> list[str]:
 class _Job(NamedTuple):
     sources: list[Source]
     encoder: Encoder
-    settings: DataSettings
-    hub: HubSettings
+    reading: Reading
     callbacks: Callbacks
 
     def write(self, file: BinaryIO) -> tuple[np.ndarray, Summary]:
         encoder, notes = self.encoder, list[str]()
-        samples = (sample for source in self.sources for sample in read_source(source, self.settings, self.hub, notes.append))
+        samples = (sample for source in self.sources for sample in self.reading.samples(source, notes.append))
         index, fingerprint = write_examples(self._counted(encoder.encode(samples)), file)
         file.flush()
         summary = Summary(
@@ -95,12 +93,16 @@ class _Job(NamedTuple):
         )
         if not len(index):
             names = ", ".join(str(source) for source in self.sources[:3] if isinstance(source, str | Path))
-            raise DataError(" ".join([f"There are no examples in {names or 'the data'}.", *_losses(summary, encoder.length)]))
+            raise DataError(
+                " ".join(
+                    [f"There are no examples in {names or 'the data'}.", *_losses(summary, encoder.length)]
+                )
+            )
         return index, summary
 
     def _counted(self, examples: Iterator[Example]) -> Iterator[Example]:
         done = 0
-        for done, example in enumerate(itertools.islice(examples, self.settings.limit), 1):
+        for done, example in enumerate(itertools.islice(examples, self.reading.settings.limit), 1):
             if done % 1000 == 0:
                 self.callbacks.on_progress("Tokenizing", done, None)
             yield example
@@ -141,13 +143,29 @@ class _Job(NamedTuple):
     def _key(self, files: list[Path]) -> str:
         """Of everything that the tokens depend on, this code included."""
         encoder, key = self.encoder, hashlib.sha256()
-        for path in [*files, *sorted(Path(__file__).parent.glob("*.py")), *sorted(Path(__file__).parents[1].glob("text/*.py"))]:
+        for path in [
+            *files,
+            *sorted(Path(__file__).parent.glob("*.py")),
+            *sorted(Path(__file__).parents[1].glob("text/*.py")),
+        ]:
             with path.open("rb") as file:
                 key.update(hashlib.file_digest(file, "sha256").digest() + path.suffix.encode())
         tokenizer, template = encoder.tokenizer, encoder.template and encoder.template.source
         limits = encoder.length, encoder.window, encoder.vocabulary
-        settings = DataSettings.of(self.settings).model_dump()
-        key.update(repr((tokenizer.serialized(), tokenizer.special, template, encoder.system, limits, settings)).encode())
+        settings = DataSettings.of(self.reading.settings).model_dump()
+        key.update(
+            repr(
+                (
+                    tokenizer.serialized(),
+                    tokenizer.special,
+                    tokenizer.ends_lines,
+                    template,
+                    encoder.system,
+                    limits,
+                    settings,
+                )
+            ).encode()
+        )
         return key.hexdigest()[:32]
 
 

@@ -51,9 +51,13 @@ def _parse(text: str, name: str, line: int) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         place = f"line {line + error.lineno - 1}, column {error.colno}"
-        raise DataError(f"{name}, {place}: this is not valid JSON. {error.msg.removesuffix(' at')}.") from None
+        raise DataError(
+            f"{name}, {place}: this is not valid JSON. {error.msg.removesuffix(' at')}."
+        ) from None
     except (RecursionError, ValueError):
-        raise DataError(f"{name}, line {line}: the JSON is nested too deeply, or a number is too long.") from None
+        raise DataError(
+            f"{name}, line {line}: the JSON is nested too deeply, or a number is too long."
+        ) from None
 
 
 def table_rows(file: TextIO, recognises: Recognises, note: Callable[[str], None]) -> Iterator[Row]:
@@ -63,12 +67,18 @@ def table_rows(file: TextIO, recognises: Recognises, note: Callable[[str], None]
     if not any(line.strip() for line in top):
         return
     csv.field_size_limit(max(LONGEST_LINE, csv.field_size_limit()))
-    splits = [(index, mark, next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])) for index, line in enumerate(top) for mark in _DELIMITERS]
+    splits = [
+        (index, mark, next(csv.reader([line], delimiter=mark, skipinitialspace=True), []))
+        for index, line in enumerate(top)
+        for mark in _DELIMITERS
+    ]
     usable = [split for split in splits if recognises(split[2])]
     if usable:
         skipped, delimiter, header = max(usable, key=lambda split: (-split[0], len(split[2])))
     else:  # only to list the columns in the error
-        skipped, delimiter, header = next((split for split in splits if all(split[2]) and len(split[2]) > 1), splits[0])
+        skipped, delimiter, header = next(
+            (split for split in splits if all(split[2]) and len(split[2]) > 1), splits[0]
+        )
         yield Row(f"{file.name}, line {skipped + 1}", dict.fromkeys(header, ""))
     if any(line.strip(_DELIMITERS + " \n") for line in top[:skipped]):
         note(f"{file.name}: the header is on line {skipped + 1}, and what is above it was skipped.")
@@ -76,13 +86,17 @@ def table_rows(file: TextIO, recognises: Recognises, note: Callable[[str], None]
         raise DataError(f"{file.name}, line {skipped + 1}: two columns are named {repeated[0]!r}.")
 
     padded = f"{delimiter} " in top[skipped]
-    reader = csv.reader(itertools.chain(top[skipped + 1 :], lines), delimiter=delimiter, strict=True, skipinitialspace=padded)
+    reader = csv.reader(
+        itertools.chain(top[skipped + 1 :], lines), delimiter=delimiter, strict=True, skipinitialspace=padded
+    )
     while True:
         origin = f"{file.name}, line {skipped + 2 + reader.line_num}"
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            raise DataError(f"{origin}: the quotes do not pair up ({error}). Within a quoted cell, write \" as \"\".") from None
+            raise DataError(
+                f'{origin}: the quotes do not pair up ({error}). Within a quoted cell, write " as "".'
+            ) from None
         if cells is None:
             return
         if any(cell.strip() for cell in cells[len(header) :]):
@@ -109,8 +123,16 @@ def hub_rows(name: str, settings: DataSettings, hub: HubSettings) -> Iterator[Ro
     options = {"split": settings.split, "streaming": settings.streaming, "token": hub.token}
     try:
         yield from _arrow_rows(name, datasets.load_dataset(name, settings.subset, **options))
-    except (OSError, ValueError, RuntimeError, hub_errors.HTTPError, datasets.exceptions.DatasetsError) as error:
-        raise DataError(f"There is no file {name}, and the hub data set of that name did not load: {error}") from error
+    except (
+        OSError,
+        ValueError,
+        RuntimeError,
+        hub_errors.HTTPError,
+        datasets.exceptions.DatasetsError,
+    ) as error:
+        raise DataError(
+            f"There is no file {name}, and the hub data set of that name did not load: {error}"
+        ) from error
 
 
 def _arrow_rows(name: str, records: Any) -> Iterator[Row]:

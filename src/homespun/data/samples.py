@@ -35,5 +35,9 @@ class Example(NamedTuple):
     def first_target(self) -> int:
         return int(self.trained.argmax())
 
+    def after_soft_prompt(self, rows: int) -> "Example":
+        ids = np.concatenate([np.arange(-rows, 0), self.ids.astype(np.int64)])
+        return Example(ids, np.concatenate([np.zeros(rows, bool), self.trained]))
+
 
 Sample = Passage | Chat | Example

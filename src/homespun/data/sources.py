@@ -3,24 +3,39 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from homespun.data.layouts import find_layout, read_samples
 from homespun.data.rows import hub_rows, json_rows, parquet_rows, table_rows
 from homespun.data.samples import Example, Row, Sample
-from homespun.data.text_files import open_text, passages_of, read_lines, read_passages
+from homespun.data.text_files import open_text, read_lines, read_passages
 from homespun.errors import DataError
-from homespun.settings import DataSettings, HubSettings
+from homespun.settings import COLUMN_SETTINGS, DataSettings, HubSettings
 
 # Paths and hub names, or the rows themselves.
 Data = str | Path | Iterable[str | Path] | Iterable[Mapping[str, Any]]
 Source = Path | str | Iterable[Any]  # a file, a hub name, or rows
+Tokenize = Callable[[Any], Mapping[str, Any]]  # from a row to input_ids and, if wanted, labels
 
 _TEXT, _JSON, _TABLES = (".txt", ".text", ".md"), (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 _SUFFIXES = (*_TEXT, *_JSON, *_TABLES, ".parquet", ".npy")
-_NOT_TEXT = (".xlsx", ".xls", ".ods", ".docx", ".doc", ".pdf", ".rtf", ".epub", ".zip", ".gz", ".bz2", ".xz", ".zst")
+_NOT_TEXT = (
+    ".xlsx",
+    ".xls",
+    ".ods",
+    ".docx",
+    ".doc",
+    ".pdf",
+    ".rtf",
+    ".epub",
+    ".zip",
+    ".gz",
+    ".bz2",
+    ".xz",
+    ".zst",
+)
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 
 
@@ -36,13 +51,22 @@ def find_sources(data: Data, note: Callable[[str], None]) -> list[Source]:
 def _find(name: str | Path, note: Callable[[str], None]) -> Sequence[Source]:
     path = Path(name).expanduser()
     if path.is_dir():
-        visible = [item for item in path.rglob("*") if not any(part[0] == "." for part in item.relative_to(path).parts)]
+        visible = [
+            item
+            for item in path.rglob("*")
+            if not any(part[0] == "." for part in item.relative_to(path).parts)
+        ]
         files = sorted((item for item in visible if item.is_file()), key=Path.as_posix)
-        wanted = [file for file in files if file.suffix.lower() in _SUFFIXES and file.stem.lower() != "readme"]
+        wanted = [
+            file for file in files if file.suffix.lower() in _SUFFIXES and file.stem.lower() != "readme"
+        ]
         if not wanted:
             raise DataError(f"{path} has no data files. Their names end in {', '.join(_SUFFIXES)}.")
         skipped = sorted(set(files) - set(wanted))
-        note(f"{path}: reading {_some(wanted, path)}" + (f"; skipping {_some(skipped, path)}." if skipped else "."))
+        note(
+            f"{path}: reading {_some(wanted, path)}"
+            + (f"; skipping {_some(skipped, path)}." if skipped else ".")
+        )
         return wanted
     if path.suffix.lower() in _NOT_TEXT:
         raise DataError(f"{path} is a {path.suffix} file. Unpack it, or save it as text, CSV or JSON.")
@@ -60,40 +84,52 @@ def _some(files: list[Path], folder: Path) -> str:
     return ", ".join(file.relative_to(folder).as_posix() for file in files[:8]) + more
 
 
-def read_source(source: Source, settings: DataSettings, hub: HubSettings, note: Callable[[str], None]) -> Iterator[Sample]:
-    if isinstance(source, str):
-        yield from read_samples(hub_rows(source, settings, hub), settings, note)
-    elif not isinstance(source, Path):
-        rows = (Row(f"Example {n}", dict(row) if isinstance(row, Mapping) else row) for n, row in enumerate(source, 1))
-        yield from read_samples(rows, settings, note)
-    else:
-        try:
-            yield from _read_file(source, settings, note)
-        except OSError as error:
-            raise DataError(f"Cannot read {source}: {error.strerror or error}.") from error
+class Reading(NamedTuple):
+    settings: DataSettings
+    hub: HubSettings
+    tokenize: Tokenize | None = None
 
-
-def _read_file(path: Path, settings: DataSettings, note: Callable[[str], None]) -> Iterator[Sample]:
-    def recognises(columns: Sequence[str]) -> bool:
-        return find_layout(columns, settings) is not None
-
-    suffix = path.suffix.lower()
-    if suffix == ".npy":
-        yield from _read_array(path)
-        return
-    if suffix == ".parquet":
-        yield from read_samples(parquet_rows(path), settings, note)
-        return
-    with open_text(path, settings.encoding) as file:
-        if suffix in _JSON:
-            yield from read_samples(json_rows(file, recognises), settings, note)
-        elif suffix in _TABLES or settings.prompt_column or settings.completion_column or settings.text_column:
-            yield from read_samples(table_rows(file, recognises, note), settings, note)
-        elif settings.lines:
-            for line in filter(str.strip, read_lines(file)):
-                yield from passages_of(line.removesuffix("\n"))
+    def samples(self, source: Source, note: Callable[[str], None]) -> Iterator[Sample]:
+        if isinstance(source, str):
+            yield from self._from_rows(hub_rows(source, self.settings, self.hub), note)
+        elif not isinstance(source, Path):
+            yield from self._from_rows((Row(f"Example {n}", row) for n, row in enumerate(source, 1)), note)
         else:
-            yield from read_passages(file)
+            try:
+                yield from self._from_file(source, note)
+            except OSError as error:
+                raise DataError(f"Cannot read {source}: {error.strerror or error}.") from error
+
+    def _from_rows(self, rows: Iterable[Row], note: Callable[[str], None]) -> Iterator[Sample]:
+        if tokenize := self.tokenize:
+            rows = (Row(row.origin, tokenize(row.fields)) for row in rows)
+        return read_samples(rows, self.settings, note)
+
+    def _recognises(self, columns: Sequence[str]) -> bool:
+        return len(columns) > 1 if self.tokenize else find_layout(columns, self.settings) is not None
+
+    def _from_file(self, path: Path, note: Callable[[str], None]) -> Iterator[Sample]:
+        settings, suffix = self.settings, path.suffix.lower()
+        has_columns = any(getattr(settings, name) for name in COLUMN_SETTINGS)
+        if suffix == ".npy":
+            yield from _read_array(path)
+            return
+        if suffix == ".parquet":
+            yield from self._from_rows(parquet_rows(path), note)
+            return
+        with open_text(path, settings.encoding) as file:
+            if suffix in _JSON:
+                yield from self._from_rows(json_rows(file, self._recognises), note)
+            elif suffix in _TABLES or has_columns:
+                yield from self._from_rows(table_rows(file, self._recognises, note), note)
+            elif settings.lines or self.tokenize:
+                lines = enumerate((line.removesuffix("\n") for line in read_lines(file)), 1)
+                rows = (
+                    Row(f"{path}, line {number}", {"text": line}) for number, line in lines if line.strip()
+                )
+                yield from self._from_rows(rows, note)
+            else:
+                yield from read_passages(file)
 
 
 def _read_array(path: Path) -> Iterator[Example]:
@@ -103,5 +139,7 @@ def _read_array(path: Path) -> Iterator[Example]:
     except ValueError as error:
         raise DataError(f"Cannot read {path} as an array of tokens: {error}") from error
     if rows.ndim != 2 or rows.dtype.kind not in "iu":
-        raise DataError(f"{path} should hold whole numbers in rows, but is {rows.dtype} of shape {rows.shape}.")
+        raise DataError(
+            f"{path} should hold whole numbers in rows, but is {rows.dtype} of shape {rows.shape}."
+        )
     return (Example(np.asarray(row), np.ones(len(row), bool)) for row in rows)

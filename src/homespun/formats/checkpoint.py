@@ -2,6 +2,7 @@
 
 import pickle
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import safetensors
@@ -9,15 +10,18 @@ import torch
 from torch import Tensor
 
 from homespun.errors import ModelError
-from homespun.formats.files import read_json
+from homespun.formats.files import read_json, write_json, write_tensors
 
+SHARD_BYTES = 2**31
 REMAP_BYTES = 2**28  # the pages of a mapped file count as ours until it is closed
 
 
 class _SafetensorsFile:
     def __init__(self, path: Path) -> None:
         self._file = safetensors.safe_open(path, "pt", backend="pread")
-        self.shapes = {name: tuple(self._file.get_slice(name).get_shape()) for name in self._file.offset_keys()}
+        self.shapes = {
+            name: tuple(self._file.get_slice(name).get_shape()) for name in self._file.offset_keys()
+        }
 
     def read(self, name: str) -> Tensor:
         return self._file.get_tensor(name)
@@ -35,7 +39,9 @@ class _PickleFile:
             self._tensors = torch.load(self._path, map_location="cpu", weights_only=True, mmap=self._mapped)
         except pickle.UnpicklingError:
             raise ValueError("it holds more than tensors, and code in a file is never run") from None
-        if not isinstance(self._tensors, dict) or not all(isinstance(item, Tensor) for item in self._tensors.values()):
+        if not isinstance(self._tensors, dict) or not all(
+            isinstance(item, Tensor) for item in self._tensors.values()
+        ):
             raise ValueError("it is not a table of tensors")
         self._touched = 0
 
@@ -58,6 +64,28 @@ class Checkpoint:
 
     def read(self, name: str) -> Tensor:
         return self._files[name].read(name)
+
+
+def write_checkpoint(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """As Transformers lays it out. Only one shard is in memory at a time."""
+    files: dict[str, str] = {}
+    shard: dict[str, Tensor] = {}
+    count = size = 0
+
+    def write(name: str) -> None:
+        write_tensors(folder / name, shard)
+        files.update(dict.fromkeys(shard, name))
+        shard.clear()
+
+    for name, tensor in tensors:
+        if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > SHARD_BYTES:
+            write(f"model-{(count := count + 1):05}.safetensors")
+        shard[name], size = tensor, size + tensor.nbytes
+    write(f"model-{count + 1:05}.safetensors" if count else "model.safetensors")
+    if count:
+        write_json(
+            folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files}
+        )
 
 
 def _find_files(folder: Path, *names: str) -> list[Path]:

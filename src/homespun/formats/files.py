@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,7 +12,7 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
-from homespun.errors import HomespunError, ModelError
+from homespun.errors import HomespunError, ModelError, RunError
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 
@@ -25,7 +27,16 @@ def read_json(path: Path, error: type[HomespunError] = ModelError) -> dict[str, 
     return content
 
 
-def parse(schema: type[Schema], content: Any, origin: object, error: type[HomespunError] = ModelError) -> Schema:
+def read_text(path: Path, error: type[HomespunError] = ModelError) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, ValueError) as cause:
+        raise error(f"Cannot read {path}: {getattr(cause, 'strerror', None) or cause}.") from cause
+
+
+def parse(
+    schema: type[Schema], content: Any, origin: object, error: type[HomespunError] = ModelError
+) -> Schema:
     try:
         return schema.model_validate(content)
     except pydantic.ValidationError as cause:
@@ -35,29 +46,35 @@ def parse(schema: type[Schema], content: Any, origin: object, error: type[Homesp
         raise error(f"Cannot use {origin}: {field}{given}. {problem['msg']}.") from None
 
 
-def read_tensors(path: Path, error: type[HomespunError] = ModelError) -> dict[str, Tensor]:
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a path to write to, which then takes the place of `path` in one step."""
+    aside = path.with_name(f".{path.name}.partial")
     try:
-        return safetensors.torch.load_file(path, backend="pread")
+        aside.touch()
+        mode = aside.stat().st_mode
+        yield aside
+        aside.chmod(mode)  # safetensors would leave it readable by its owner alone
+        with aside.open("r+b") as file:
+            os.fsync(file.fileno())
+        aside.replace(path)
     except (OSError, safetensors.SafetensorError) as cause:
-        raise error(f"Cannot read {path}, which is missing or damaged: {cause}") from cause
+        raise RunError(f"Cannot write {path}: {getattr(cause, 'strerror', None) or cause}.") from cause
+    finally:
+        with suppress(OSError):
+            aside.unlink()
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    aside = path.with_name(f".{path.name}.partial")
-    try:
-        with aside.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        aside.replace(path)
-    finally:
-        aside.unlink(missing_ok=True)
+    with replacing(path) as aside:
+        aside.write_bytes(content)
 
 
 def write_json(path: Path, content: Any) -> None:
-    write_bytes(path, (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode())
+    write_bytes(path, (json.dumps(content, indent=2) + "\n").encode())
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
     dense = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
-    write_bytes(path, safetensors.torch.save(dense, metadata={"format": "pt"}))
+    with replacing(path) as aside:
+        safetensors.torch.save_file(dense, aside, metadata={"format": "pt", **metadata})

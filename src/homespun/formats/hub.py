@@ -9,8 +9,11 @@ from huggingface_hub.utils import tqdm
 from homespun.errors import ModelError
 from homespun.settings import HubSettings
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_WEIGHT_FILES = (["model*.safetensors", "adapter_model.safetensors"], ["pytorch_model*.bin", "adapter_model.bin"])
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model"]
+_WEIGHT_FILES = (
+    ["model*.safetensors", "adapter_model.safetensors"],
+    ["pytorch_model*.bin", "adapter_model.bin"],
+)
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,11 @@ class Source:
         folder = _download(str(name), hub.revision, hub, _SMALL_FILES)
         return cls(str(name), folder, folder.name, hub)
 
-    def fetch_weights(self) -> None:
+    def fetch_weights(self, code: bool = False) -> None:
         if self.revision is None:
             return
         for patterns in _WEIGHT_FILES:
-            _download(self.name, self.revision, self.hub, patterns)
+            _download(self.name, self.revision, self.hub, patterns + ["*.py"] * code)
             if any(any(self.folder.glob(pattern)) for pattern in patterns):
                 return
 
@@ -44,7 +47,9 @@ class _BytesOnly(tqdm):
     """Shows large downloads, but not the count of files, which would flash up on every start."""
 
     def __init__(self, *arguments: object, **options: object) -> None:
-        super().__init__(*arguments, **options | {"delay": 1, "disable": None if options.get("unit") == "B" else True})
+        super().__init__(
+            *arguments, **options | {"delay": 1, "disable": None if options.get("unit") == "B" else True}
+        )
 
 
 def _download(name: str, revision: str | None, hub: HubSettings, patterns: list[str]) -> Path:
@@ -59,7 +64,9 @@ def _download(name: str, revision: str | None, hub: HubSettings, patterns: list[
             tqdm_class=_BytesOnly,
         )
     except errors.HFValidationError:
-        raise ModelError(f"There is no folder {name}, and it is not a hub name such as owner/model.") from None
+        raise ModelError(
+            f"There is no folder {name}, and it is not a hub name such as owner/model."
+        ) from None
     except (OSError, errors.HTTPError) as error:
         raise ModelError(_explain(error, name, revision)) from error
     return Path(folder)

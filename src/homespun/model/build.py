@@ -1,6 +1,7 @@
-"""Attaches a checkpoint to an empty decoder. Matrices stay on disk until a precision is chosen for them."""
+"""Between a checkpoint's tensors and a decoder. Matrices stay on disk until a precision is chosen for them."""
 
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -11,42 +12,92 @@ from homespun.errors import ModelError
 from homespun.formats.checkpoint import Checkpoint
 from homespun.model.decoder import Decoder
 from homespun.model.families import Family
-from homespun.model.spec import LINEARS
-from homespun.ops.layers import Head, Linear, Norm, StreamedWeight, frozen
+from homespun.model.naming import Names
+from homespun.model.spec import LINEARS, Spec
+from homespun.ops.layers import Head, Linear, Norm, StreamedWeight, TokenTable, frozen
 from homespun.ops.reference import Ops
 
 # Masks and frequencies that older versions of Transformers saved. They follow from the config.
-_BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")
+_BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$|\.embed_positions(\.weights)?$")
 
 
 def build_decoder(family: Family, folder: Path, ops: Ops) -> Decoder:
-    spec, names, reader = family.spec(), family.names, _Reader(family, folder)
+    reader = _Reader(family, folder)
+    spec, names = reader.spec, reader.names
     decoder = Decoder(spec, ops)
-    decoder.embedding = reader.token_table(f"{names.root}.{names.embedding}")
-    if spec.rotary is None:
-        table = reader.read(f"{names.root}.{names.positions}.weight", spec.context_length, spec.width)
-        decoder.position_embedding = frozen(table)
+    decoder.embedding = table = reader.token_table(names.in_root(names.embedding))
+    if spec.positions == "learned":
+        rows = spec.position_offset + spec.context_length
+        decoder.position_embedding = frozen(
+            reader.read(f"{names.in_root(names.positions)}.weight", rows, spec.width)
+        )
+    norms: dict[str, Norm] = {}
+    for owner, name, module, width in _norms(decoder, spec, names):
+        setattr(owner, name, norms.setdefault(module, reader.norm(module, width)))
     for index, layer in enumerate(decoder.layers):
-        for name, width in spec.norm_widths(index).items():
-            setattr(layer, name, reader.norm(names.in_layer(index, names.norms[name]), width))
         for name in LINEARS:
             setattr(layer, name, reader.linear(index, name))
-    decoder.final_norm = reader.norm(f"{names.root}.{names.final_norm}", spec.width)
 
-    matrix = decoder.embedding
-    if not spec.tied_head or f"{names.head}.weight" in reader.unread:
-        stored = reader.token_table(names.head)
-        matrix = matrix if torch.equal(stored, matrix) else stored
-    decoder.head = Head(matrix, spec.vocabulary, StreamedWeight((len(matrix), spec.width), lambda: matrix.data))
+    head = next((name for name in (names.head, "lm_head") if f"{name}.weight" in reader.unread), None)
+    if head or not spec.tied_head:
+        stored = reader.token_table(head or names.head)
+        table = table if spec.tied_head and torch.equal(stored.matrix, table.matrix) else stored
+    bias = reader.read(f"{names.head}.bias", spec.vocabulary) if "head" in spec.biased else None
+    decoder.head = build_head(table, spec.vocabulary, bias)
     reader.finish()
     return decoder.eval()
+
+
+def build_head(table: TokenTable, vocabulary: int, bias: Tensor | None) -> Head:
+    matrix, spare = table.matrix, -vocabulary % Head.ROW_MULTIPLE
+    if len(matrix) < vocabulary + spare:
+        matrix.data = F.pad(matrix, (0, 0, 0, spare))
+    weight = StreamedWeight((len(matrix), matrix.shape[1]), lambda: matrix.data)
+    return Head(table, vocabulary, weight, None if bias is None else F.pad(bias[:vocabulary], (0, spare)))
+
+
+def stored_tensors(
+    decoder: Decoder, names: Names, matrix: Callable[[str], Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """The way back. `matrix` gives a linear layer's, by a name such as `3.qkv`."""
+    spec, head = decoder.spec, decoder.head
+    yield f"{names.in_root(names.embedding)}.weight", decoder.embedding.matrix[: head.vocabulary]
+    if head.table is not decoder.embedding:
+        yield f"{names.head}.weight", head.table.matrix[: head.vocabulary]
+    if head.bias is not None:
+        yield f"{names.head}.bias", head.bias[: head.vocabulary]
+    if spec.positions == "learned":
+        yield f"{names.in_root(names.positions)}.weight", decoder.position_embedding
+    for module, norm in {
+        module: getattr(owner, name) for owner, name, module, _ in _norms(decoder, spec, names)
+    }.items():
+        yield f"{module}.weight", norm.weight - spec.norm_offset
+        if norm.bias is not None:
+            yield f"{module}.bias", norm.bias
+    for layer, name, linear in decoder.linears():
+        whole = matrix(f"{layer}.{name}")
+        for part in names.parts(spec, layer, name):
+            rows = part.to_theirs(whole[part.start : part.stop])
+            yield f"{part.module}.weight", rows.T if names.transposed else rows
+            if linear.bias is not None:
+                yield f"{part.module}.bias", part.to_theirs(linear.bias[part.start : part.stop])
+
+
+def _norms(decoder: Decoder, spec: Spec, names: Names) -> Iterator[tuple[torch.nn.Module, str, str, int]]:
+    """Each norm's owner, our name for it, the checkpoint's, and its width."""
+    if spec.embedding_norm:
+        yield decoder, "embedding_norm", names.in_root(names.embedding_norm), spec.width
+    for index, layer in enumerate(decoder.layers):
+        for name, width in spec.norm_widths(index).items():
+            yield layer, name, names.in_layer(index, names.norms[name]), width
+    yield decoder, "final_norm", names.in_root(names.final_norm), spec.width
 
 
 class _Reader:
     """Reads tensors by name, and sees to it that checkpoint and config account for one another."""
 
     def __init__(self, family: Family, folder: Path) -> None:
-        self.spec, self.names, self.folder = family.spec(), family.names, folder
+        self.spec, self.names, self.folder = family.spec(), family.names(), folder
         self.checkpoint = Checkpoint(folder)
         self.unread = {name for name in self.checkpoint.shapes if not _BUFFERS.search(name)}
 
@@ -55,22 +106,27 @@ class _Reader:
         stored = name if name in self.checkpoint.shapes else name.removeprefix(f"{self.names.root}.")
         found = self.checkpoint.shapes.get(stored)
         if found != shape:
-            problem = f"{name} is missing" if found is None else f"{name} is {list(found)} and should be {list(shape)}"
-            raise ModelError(f"The weights in {self.folder} do not fit its {self.spec.family} config: {problem}.")
+            problem = (
+                f"{name} is missing"
+                if found is None
+                else f"{name} is {list(found)} and should be {list(shape)}"
+            )
+            raise ModelError(
+                f"The weights in {self.folder} do not fit its {self.spec.family} config: {problem}."
+            )
         self.unread.discard(stored)
         return stored
 
     def read(self, name: str, *shape: int) -> Tensor:
         return self.checkpoint.read(self.claim(name, *shape))
 
-    def token_table(self, module: str) -> torch.nn.Parameter:
-        table = self.read(f"{module}.weight", self.spec.vocabulary, self.spec.width)
-        spare = -len(table) % Head.ROW_MULTIPLE
-        return frozen(F.pad(table, (0, 0, 0, spare)) if spare else table)
+    def token_table(self, module: str) -> TokenTable:
+        return TokenTable(frozen(self.read(f"{module}.weight", self.spec.vocabulary, self.spec.width)))
 
     def norm(self, module: str, width: int) -> Norm:
-        bias = self.read(f"{module}.bias", width) if self.spec.centred_norm else None
-        return Norm(self.read(f"{module}.weight", width), bias, self.spec.norm_eps, self.spec.centred_norm)
+        spec, weight = self.spec, self.read(f"{module}.weight", width)
+        bias = self.read(f"{module}.bias", width) if spec.centred_norm else None
+        return Norm(weight.float() + spec.norm_offset, bias, spec.norm_eps, spec.centred_norm)
 
     def linear(self, layer: int, name: str) -> Linear:
         parts, inputs = self.names.parts(self.spec, layer, name), self.spec.input_width(layer, name)
@@ -87,7 +143,9 @@ class _Reader:
 
         bias = None
         if name in self.spec.biased:
-            bias = torch.cat([part.to_ours(self.read(f"{part.module}.bias", part.stop - part.start)) for part in parts])
+            bias = torch.cat(
+                [part.to_ours(self.read(f"{part.module}.bias", part.stop - part.start)) for part in parts]
+            )
         return Linear(StreamedWeight((parts[-1].stop, inputs), read_matrix), bias)
 
     def finish(self) -> None:

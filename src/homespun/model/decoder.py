@@ -1,5 +1,6 @@
 """The one decoder. A `Spec` says which family it is; `Ops` does all of its arithmetic."""
 
+import math
 from collections.abc import Iterator
 from typing import cast
 
@@ -8,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from homespun.model.batch import Batch
-from homespun.model.spec import LINEARS, Spec
-from homespun.ops.layers import Head, Linear, Norm
+from homespun.model.spec import LINEARS, Rotary, Spec
+from homespun.ops.layers import Head, Linear, Norm, TokenTable
 from homespun.ops.layout import Attention, LayerCache, Layout, Rotation
 from homespun.ops.reference import Ops
 
@@ -27,6 +28,8 @@ class Layer(nn.Module):
     mlp_norm: Norm
     up: Linear  # outputs: the gate, if there is one, then the value
     down: Linear
+    out_norm: Norm
+    down_norm: Norm
 
     def __init__(self, spec: Spec, shape: Attention) -> None:
         super().__init__()
@@ -49,6 +52,12 @@ class Layer(nn.Module):
         mixed, cache = ops.attend(qkv, self.shape, layout, rotation, cache)
         if rows is not None:
             x, mixed = x[rows], mixed[rows]
+        if self.spec.output_norms:
+            x = x + ops.norm(ops.project(mixed, self.out), self.out_norm)
+            inner = ops.project(x, self.up, first=self.mlp_norm)
+            return x + ops.norm(
+                ops.project(inner, self.down, first=self.spec.nonlinearity), self.down_norm
+            ), cache
         attended = ops.project(mixed, self.out, onto=x)
         inner = ops.project(x if self.spec.parallel else attended, self.up, first=self.mlp_norm)
         return ops.project(inner, self.down, first=self.spec.nonlinearity, onto=attended), cache
@@ -61,10 +70,11 @@ class Layer(nn.Module):
 
 
 class Decoder(nn.Module):
-    """Calling it gives hidden states; `head` turns those into logits."""
+    """From embedded tokens to hidden states; `head` turns those into logits."""
 
-    embedding: nn.Parameter  # [vocabulary and padding, width], in the checkpoint's own type
-    position_embedding: nn.Parameter  # [context length, width], where the spec has no rotary
+    embedding: TokenTable  # the head's own, if they are tied
+    position_embedding: nn.Parameter  # [offset and context length, width], where positions are learned
+    embedding_norm: Norm
     final_norm: Norm
     head: Head
 
@@ -73,33 +83,39 @@ class Decoder(nn.Module):
         self.spec = spec
         self.ops = ops
         self.layers = nn.ModuleList(Layer(spec, shape) for shape in spec.attention)
-        self.recompute = False  # keep only each layer's input, and redo the layer in the backward pass
 
-    def forward(self, batch: Batch, cache: Cache | None = None) -> tuple[Tensor, Cache | None]:
-        """The final hidden state of each scored row, [scored, width], and the cache with the batch added."""
-        x, rotation = self.embed(batch)
+    def forward(
+        self, x: Tensor, batch: Batch, cache: Cache | None = None, recompute: bool = False
+    ) -> tuple[Tensor, Cache | None]:
+        """The final hidden state of each scored row, [scored, width], and the cache with the batch added.
+
+        To `recompute` is to keep only each layer's input, and redo the layer in the backward pass.
+        """
+        spec, positions = self.spec, batch.layout.positions
+        if spec.positions:
+            x = x + self._embed_positions(positions + spec.position_offset)
+        if spec.embedding_norm:
+            x = self.ops.norm(x, self.embedding_norm)
+        rotations = {rotary: _rotation(rotary, positions) for rotary in set(spec.rotary)}
         updated = []
         for index, layer in enumerate(self.layers):
-            rows = batch.scored if index == len(self.layers) - 1 else None
+            rows = batch.scored if index == spec.layers - 1 else None
+            rotation = rotations[spec.rotary[index]] if rotations else None
             arguments = (x, self.ops, batch.layout, rotation, cache[index] if cache else None, rows)
-            if self.recompute and torch.is_grad_enabled():
-                x, layer_cache = checkpoint(layer, *arguments, use_reentrant=False)
-            else:
-                x, layer_cache = layer(*arguments)
+            x, layer_cache = (
+                checkpoint(layer, *arguments, use_reentrant=False) if recompute else layer(*arguments)
+            )
             updated.append(layer_cache)
         return self.ops.norm(x, self.final_norm), updated if cache else None
 
-    def embed(self, batch: Batch) -> tuple[Tensor, Rotation | None]:
-        x, positions = self.embedding[batch.ids].float(), batch.layout.positions
-        if (rotary := self.spec.rotary) is None:
-            return x + self.position_embedding[positions], None
-        angles = torch.outer(positions.float(), torch.tensor(rotary.frequencies))
-        return x, Rotation(angles.cos() * rotary.gain, angles.sin() * rotary.gain)
-
-    def loss(self, batch: Batch) -> Tensor:
-        """The cross-entropy of each of the batch's targets."""
-        assert batch.targets is not None
-        return self.ops.score(self(batch)[0], self.head, batch.targets)
+    def _embed_positions(self, positions: Tensor) -> Tensor:
+        if self.spec.positions == "learned":
+            return nn.functional.embedding(positions, self.position_embedding)
+        half = self.spec.width // 2
+        angles = torch.outer(
+            positions.float(), torch.exp(torch.arange(half) * -(math.log(10000) / (half - 1)))
+        )
+        return torch.cat([angles.sin(), angles.cos()], dim=1)
 
     def new_cache(self, slots: int) -> Cache:
         shapes = [(shape.kv_heads, slots, shape.head_size) for shape in self.spec.attention]
@@ -110,3 +126,8 @@ class Decoder(nn.Module):
         for index, layer in enumerate(self.layers):
             for name in LINEARS:
                 yield index, name, cast(Linear, getattr(layer, name))
+
+
+def _rotation(rotary: Rotary, positions: Tensor) -> Rotation:
+    angles = torch.outer(positions.float(), torch.tensor(rotary.frequencies))
+    return Rotation(angles.cos() * rotary.gain, angles.sin() * rotary.gain)

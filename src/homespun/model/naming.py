@@ -28,8 +28,18 @@ class Part(NamedTuple):
 
 def head_by_head(shape: Attention) -> Tensor:
     """The order of a fused matrix that holds each group's queries, key and value before the next group's."""
-    rows = torch.arange((shape.heads + 2 * shape.kv_heads) * shape.head_size).view(shape.kv_heads, -1, shape.head_size)
+    rows = torch.arange((shape.heads + 2 * shape.kv_heads) * shape.head_size).view(
+        shape.kv_heads, -1, shape.head_size
+    )
     return torch.cat([rows[:, :-2].flatten(), rows[:, -2].flatten(), rows[:, -1].flatten()])
+
+
+def unpaired(shape: Attention, rotated: int) -> Tensor:
+    """The order of queries, keys and values whose rotary pairs are neighbours, where ours lie half a turn apart."""
+    rows = torch.arange((shape.heads + 2 * shape.kv_heads) * shape.head_size).view(-1, shape.head_size)
+    turning = rows[: -shape.kv_heads, :rotated]
+    turning.copy_(torch.cat([turning[:, 0::2], turning[:, 1::2]], dim=1))
+    return rows.flatten()
 
 
 @dataclass(frozen=True)
@@ -39,16 +49,20 @@ class Names:
     root: str
     embedding: str
     layers: str
-    norms: dict[str, str]  # within a layer, by our name for each
+    norms: dict[str, str]  # within a layer, by our name for each; two may be the same
     linears: dict[str, tuple[str, ...]]  # several modules are stacked in this order
     final_norm: str
     head: str = "lm_head"
     positions: str = ""
+    embedding_norm: str = ""
     transposed: bool = False  # matrices are stored [inputs, outputs]
     qkv_order: Callable[[Attention], Tensor] | None = None
 
+    def in_root(self, name: str) -> str:
+        return f"{self.root}.{name}"
+
     def in_layer(self, layer: int, name: str) -> str:
-        return f"{self.root}.{self.layers}.{layer}.{name}"
+        return self.in_root(f"{self.layers}.{layer}.{name}")
 
     def parts(self, spec: Spec, layer: int, linear: str) -> list[Part]:
         modules, widths = self.linears[linear], spec.output_widths(layer, linear)

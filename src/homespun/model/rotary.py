@@ -12,7 +12,7 @@ from homespun.model.spec import Rotary
 class RopeConfig(BaseModel):
     """A config's `rope_parameters`, or its older `rope_scaling`."""
 
-    kind: Literal["default", "linear", "dynamic", "llama3", "yarn"] = Field(
+    kind: Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"] = Field(
         "default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: float | None = None
@@ -24,8 +24,13 @@ class RopeConfig(BaseModel):
     beta_slow: float = 1.0
     beta_fast: float = 32.0
     attention_factor: float | None = None
+    short_factor: list[float] = []
     truncate: bool = True
     mscale_all_dim: None = None  # only DeepSeek's own attention has a use for it
+
+    def reach(self, context_length: int) -> int:
+        """Beyond its trained length LongRoPE changes the frequencies of earlier tokens, which a cache cannot follow."""
+        return (self.kind == "longrope" and self.original_max_position_embeddings) or context_length
 
     def rotary(self, head_size: int, context_length: int, theta: float, share: float = 1.0) -> Rotary:
         """`theta` and `share`, the part of a head that rotates, apply unless this config has its own."""
@@ -53,5 +58,11 @@ class RopeConfig(BaseModel):
                 first, last = max(first, 0), min(last, size - 1)
                 slowing = (torch.arange(size // 2) - first) / (last - first or 0.001)
                 gain = self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
+            case "longrope":  # as it is within the trained length
+                stretch = (
+                    self.factor if "factor" in self.model_fields_set else context_length / trained_length
+                )
+                gain = self.attention_factor or math.sqrt(1 + math.log(max(stretch, 1), trained_length))
+                return Rotary(tuple((frequencies / torch.tensor(self.short_factor)).tolist()), gain)
         slowed = torch.lerp(frequencies, frequencies / self.factor, slowing.clamp(0, 1))
         return Rotary(tuple(slowed.tolist()), gain)

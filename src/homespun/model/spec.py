@@ -1,6 +1,7 @@
 """Everything that makes one decoder differ from another, as data."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from homespun.ops.layers import Nonlinearity
 from homespun.ops.layout import Attention
@@ -11,7 +12,7 @@ LINEARS = ("qkv", "out", "up", "down")
 @dataclass(frozen=True)
 class Rotary:
     frequencies: tuple[float, ...]  # radians per position for each pair of channels, after any scaling
-    gain: float = 1.0  # multiplies cosine and sine (YaRN)
+    gain: float = 1.0  # multiplies cosine and sine
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,17 @@ class Spec:
     attention: tuple[Attention, ...]  # one for each layer
     nonlinearity: Nonlinearity
     norm_eps: float
-    centred_norm: bool  # layer norm with a bias, in place of RMS norm
-    rotary: Rotary | None  # None: positions are a learned table
     tied_head: bool
-    biased: frozenset[str] = frozenset()  # which of the LINEARS have a bias
+    centred_norm: bool = True  # layer norm with a bias, in place of RMS norm
+    norm_offset: float = 0.0  # added to the stored weight of every norm
+    rotary: tuple[Rotary, ...] = ()  # one for each layer, or none
+    positions: Literal["learned", "sinusoid"] | None = None  # added to the embeddings
+    position_offset: int = 0
+    embedding_scale: float = 1.0
+    embedding_norm: bool = False
+    biased: frozenset[str] = frozenset()  # which of the LINEARS, and the head, have a bias
     head_norms: bool = False  # each head's query and key are normed
+    output_norms: bool = False  # so is what attention and feed-forward give
     parallel: bool = False  # attention and feed-forward both read the layer's input
 
     @property
@@ -40,6 +47,8 @@ class Spec:
         widths = {"attention_norm": self.width, "mlp_norm": self.width}
         if self.head_norms:
             widths |= dict.fromkeys(("query_norm", "key_norm"), self.attention[layer].head_size)
+        if self.output_norms:
+            widths |= dict.fromkeys(("out_norm", "down_norm"), self.width)
         return widths
 
     def input_width(self, layer: int, linear: str) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor
 from homespun.callbacks import QUIET, Callbacks, track
 from homespun.model.batch import Batch
 from homespun.model.decoder import Decoder
+from homespun.ops.cpu import memory
 from homespun.ops.cpu.int8 import Calibration, Int8Weight
 from homespun.ops.cpu.ops import fits
 from homespun.ops.layers import FloatWeight, Head, Linear, StreamedWeight, Weight
@@ -35,10 +36,15 @@ class Weights:
 
     def __init__(self, decoder: Decoder) -> None:
         """The decoder is as `build_decoder` made it."""
-        self.decoder = decoder
-        self.holders: dict[str, Linear | Head] = {f"{layer}.{name}": held for layer, name, held in decoder.linears()}
-        self.holders["head"] = decoder.head
-        self.sources = {name: cast(StreamedWeight, holder.weight) for name, holder in self.holders.items()}
+        self.holders: dict[str, Linear | Head] = {}
+        self.sources: dict[str, StreamedWeight] = {}
+        self.arithmetic: Arithmetic | None = None
+        for layer, name, linear in decoder.linears():
+            self.adopt(f"{layer}.{name}", linear)
+        self.adopt("head", decoder.head)
+
+    def adopt(self, name: str, holder: Linear | Head) -> None:
+        self.holders[name], self.sources[name] = holder, cast(StreamedWeight, holder.weight)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -54,14 +60,20 @@ class Weights:
             holder.weight = self.sources[name]  # frees what it replaces before more is allocated
             matrix = self.sources[name].read()
             if precision == "int8":
-                holder.weight = Int8Weight(matrix, arithmetic.calibrations[name], backward, centred=name == "head")
+                holder.weight = Int8Weight(
+                    matrix, arithmetic.calibrations[name], backward, centred=name == "head"
+                )
             else:
                 holder.weight = FloatWeight(matrix.to(FLOAT_TYPES[precision]))
+        memory.release()
+        self.arithmetic = arithmetic
 
     @contextmanager
     def exact(self, names: Collection[str] | None = None) -> Iterator[None]:
         """For the time being, these matrices (or all) multiply in fp32, straight from the checkpoint."""
-        replaced: dict[str, Weight] = {name: self.holders[name].weight for name in (self.holders if names is None else names)}
+        replaced: dict[str, Weight] = {
+            name: self.holders[name].weight for name in (self.holders if names is None else names)
+        }
         try:
             for name in replaced:
                 self.holders[name].weight = self.sources[name]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -40,6 +41,11 @@ class Weight(nn.Module, ABC):
         self.shape = shape
         self.centre: Tensor | None = None  # if set, this row was subtracted from each row of W
 
+    @property
+    def trained(self) -> Tensor | None:
+        """W, if it wants a gradient."""
+        return None
+
     @abstractmethod
     def forward(self, x: Tensor) -> Tensor: ...
 
@@ -49,17 +55,22 @@ class Weight(nn.Module, ABC):
 
 
 class FloatWeight(Weight):
-    """Multiplies in the matrix's own type. Inputs and outputs are fp32 whatever that is."""
+    """Multiplies in `dtype`, by default the matrix's own. Inputs and outputs are fp32 whatever that is."""
 
-    def __init__(self, matrix: Tensor) -> None:
+    def __init__(self, matrix: Tensor, dtype: torch.dtype | None = None) -> None:
         super().__init__((matrix.shape[0], matrix.shape[1]))
-        self.matrix = frozen(matrix)
+        self.matrix = matrix if isinstance(matrix, nn.Parameter) else frozen(matrix)
+        self.dtype = dtype or matrix.dtype
+
+    @property
+    def trained(self) -> Tensor | None:
+        return self.matrix if self.matrix.requires_grad else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x.to(self.matrix.dtype) @ self.matrix.T).float()
+        return (x.to(self.dtype) @ self.matrix.to(self.dtype).T).float()
 
     def backward(self, dy: Tensor) -> Tensor:
-        return (dy.to(self.matrix.dtype) @ self.matrix).float()
+        return (dy.to(self.dtype) @ self.matrix.to(self.dtype)).float()
 
 
 class FrozenWeight(Weight):
@@ -94,13 +105,17 @@ class StreamedWeight(FrozenWeight):
 
     def multiply(self, x: Tensor) -> Tensor:
         y = x.new_empty(len(x), self.shape[0])
-        for piece, part in zip(self.read().split(self.ROWS_AT_ONCE), y.split(self.ROWS_AT_ONCE, dim=1), strict=True):
+        for piece, part in zip(
+            self.read().split(self.ROWS_AT_ONCE), y.split(self.ROWS_AT_ONCE, dim=1), strict=True
+        ):
             torch.mm(x, piece.float().T, out=part)
         return y
 
     def backward(self, dy: Tensor) -> Tensor:
         dx = dy.new_zeros(len(dy), self.shape[1])
-        for piece, part in zip(self.read().split(self.ROWS_AT_ONCE), dy.split(self.ROWS_AT_ONCE, dim=1), strict=True):
+        for piece, part in zip(
+            self.read().split(self.ROWS_AT_ONCE), dy.split(self.ROWS_AT_ONCE, dim=1), strict=True
+        ):
             dx.addmm_(part, piece.float())
         return dx
 
@@ -123,13 +138,32 @@ class LowRank(nn.Module):
         self.scale = float(scale)
         self.dropout = dropout
 
+    def forward(self, x: Tensor) -> Tensor:
+        """What the layer's outputs gain."""
+        if (mask := self.draw_mask(len(x))) is not None:
+            x = self.drop(x, mask)
+        return self.scale * sum(
+            F.pad(x @ down @ self.up[start:stop].T, (start, len(self.up) - stop))
+            for down, (start, stop) in zip(self.down.unbind(1), self.spans, strict=True)
+        )
+
+    @torch.no_grad()
+    def add_to(self, matrix: Tensor) -> Tensor:
+        """A copy of the layer's matrix, in fp32, that does this LoRA's work as well."""
+        merged = matrix.to(torch.float32, copy=True)
+        for down, (start, stop) in zip(self.down.unbind(1), self.spans, strict=True):
+            merged[start:stop].addmm_(self.up[start:stop], down.T, alpha=self.scale)
+        return merged
+
     def draw_mask(self, tokens: int) -> Tensor | None:
         """Which inputs survive dropout, as [tokens, inputs] booleans, or None if all do."""
         if not (self.training and self.dropout):
             return None
         count = tokens * len(self.down)
         # Each random word decides four inputs, since drawing is what dropout spends its time on.
-        words = torch.empty(-(-count // 4), dtype=torch.int64, device=self.down.device).random_(-(2**63), None)
+        words = torch.empty(-(-count // 4), dtype=torch.int64, device=self.down.device).random_(
+            -(2**63), None
+        )
         return words.view(torch.int16)[:count].view(tokens, -1) >= int(self.dropout * 2**16) - 2**15
 
     def drop(self, x: Tensor, mask: Tensor) -> Tensor:
@@ -144,26 +178,59 @@ class Linear(nn.Module):
         self.lora: LowRank | None = None
 
 
+class TokenTable(nn.Module):
+    """A row for each token. An adapter can add a `change` to some rows and leave the matrix frozen."""
+
+    def __init__(self, matrix: nn.Parameter) -> None:
+        super().__init__()
+        self.matrix = matrix  # [vocabulary and any padding, width], in the checkpoint's own type
+        self.changed = torch.empty(0, dtype=torch.long)  # ascending
+        self.change: nn.Parameter | None = None  # [changed, width]
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        rows = F.embedding(tokens, self.matrix).float()
+        if self.change is None:
+            return rows
+        places = torch.searchsorted(self.changed, tokens).clamp(max=len(self.changed) - 1)
+        return rows + F.embedding(places, self.change) * (self.changed[places] == tokens)[..., None]
+
+    def correct(self, logits: Tensor, hidden: Tensor) -> Tensor:
+        """From the logits that the matrix gives to those of the changed rows."""
+        return logits if self.change is None else logits.index_add(-1, self.changed, hidden @ self.change.T)
+
+    @torch.no_grad()
+    def merge(self) -> None:
+        if self.change is not None:
+            self.matrix.data = self.matrix.float().index_add(0, self.changed, self.change)
+            self.change = None
+
+
 class Head(nn.Module):
     """Turns hidden states into logits.
 
-    `matrix` is the checkpoint's, padded to whole sixteens of rows. `weight` multiplies by it or, where rounding
-    would suffer from what all rows have in common, by the rows less their centre. Softmax cannot tell.
+    The table is padded to whole sixteens of rows. `weight` multiplies by its matrix or, where rounding would
+    suffer from what all rows have in common, by the rows less their centre. Softmax cannot tell.
     """
 
     ROW_MULTIPLE = 16
 
-    def __init__(self, matrix: nn.Parameter, vocabulary: int, weight: Weight) -> None:
+    def __init__(
+        self, table: TokenTable, vocabulary: int, weight: Weight, bias: Tensor | None = None
+    ) -> None:
         super().__init__()
-        self.matrix = matrix
+        self.table = table
         self.vocabulary = vocabulary
         self.weight = weight
+        self.bias = None if bias is None else frozen(bias.float())  # padded like the table
 
     def forward(self, hidden: Tensor) -> Tensor:
-        logits = self.weight(hidden)[:, : self.vocabulary]
+        logits = self.centred_logits(hidden)[:, : self.vocabulary]
         return logits if self.weight.centre is None else logits + (hidden @ self.weight.centre)[:, None]
 
+    def centred_logits(self, hidden: Tensor) -> Tensor:
+        logits = self.table.correct(self.weight(hidden), hidden)
+        return logits if self.bias is None else logits + self.bias
+
     def centred_rows(self, tokens: Tensor) -> Tensor:
-        """The rows that `weight` stands for, in fp32."""
-        rows = nn.functional.embedding(tokens, self.matrix).float()
+        rows = self.table(tokens)
         return rows if self.weight.centre is None else rows - self.weight.centre

@@ -74,3 +74,4 @@ class Attention(NamedTuple):
     head_size: int
     scale: float
     window: int | None = None  # how many positions a token sees, itself included
+    slopes: tuple[float, ...] = ()  # ALiBi: what each head's score loses for each position of distance

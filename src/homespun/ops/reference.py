@@ -10,7 +10,12 @@ from torch.utils.checkpoint import checkpoint
 from homespun.ops.layers import Head, Linear, Nonlinearity, Norm
 from homespun.ops.layout import Attention, LayerCache, Layout, Rotation, Segment
 
-ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "relu": F.relu}
+ACTIVATIONS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
 SCORED_AT_ONCE = 128  # tokens whose logits exist at one time
 
 
@@ -40,16 +45,17 @@ class Ops:
         y = linear.weight(x)
         if linear.bias is not None:
             y = y + linear.bias
-        if lora := linear.lora:
-            if (mask := lora.draw_mask(len(x))) is not None:
-                x = lora.drop(x, mask)
-            for down, (start, stop) in zip(lora.down.unbind(1), lora.spans, strict=True):
-                change = lora.scale * (x @ down) @ lora.up[start:stop].T
-                y = y + F.pad(change, (start, y.shape[1] - stop))
+        if linear.lora:
+            y = y + linear.lora(x)
         return y if onto is None else onto + y
 
     def attend(
-        self, qkv: Tensor, shape: Attention, layout: Layout, rotation: Rotation | None, cache: LayerCache | None
+        self,
+        qkv: Tensor,
+        shape: Attention,
+        layout: Layout,
+        rotation: Rotation | None,
+        cache: LayerCache | None,
     ) -> tuple[Tensor, LayerCache | None]:
         """Causal attention within each segment. `qkv` is [tokens, (heads + 2 kv_heads) * head_size]."""
         by_head = qkv.unflatten(1, (-1, shape.head_size)).transpose(0, 1)
@@ -63,13 +69,13 @@ class Ops:
         return torch.cat(mixed, dim=1).transpose(0, 1).flatten(1), cache
 
     def score(self, hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
-        """Each target's cross-entropy, [tokens]. Logits are made a tile at a time and never kept."""
+        """The targets' summed cross-entropy. Logits are made a tile at a time and never kept."""
 
         def tile_loss(hidden: Tensor, targets: Tensor) -> Tensor:
-            return F.cross_entropy(head(hidden), targets, reduction="none")
+            return F.cross_entropy(head(hidden), targets, reduction="sum")
 
         tiles = zip(hidden.split(SCORED_AT_ONCE), targets.split(SCORED_AT_ONCE), strict=True)
-        return torch.cat([checkpoint(tile_loss, *tile, use_reentrant=False) for tile in tiles])
+        return torch.stack([checkpoint(tile_loss, *tile, use_reentrant=False) for tile in tiles]).sum()
 
 
 def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
@@ -79,15 +85,19 @@ def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
 
-def _attend_segment(queries: Tensor, keys: Tensor, values: Tensor, shape: Attention, segment: Segment) -> Tensor:
+def _attend_segment(
+    queries: Tensor, keys: Tensor, values: Tensor, shape: Attention, segment: Segment
+) -> Tensor:
     seen = [*range(segment.prefix_start, segment.prefix_stop), *range(segment.key_start, segment.key_stop)]
     distance = torch.tensor(segment.positions)[:, None] - torch.arange(len(seen))
-    visible = (distance >= 0) & (distance < (shape.window or len(seen)))
+    mask = (distance >= 0) & (distance < (shape.window or len(seen)))
+    if shape.slopes:
+        mask = (-torch.tensor(shape.slopes)[:, None, None] * distance).masked_fill(~mask, -torch.inf)
     return F.scaled_dot_product_attention(
         queries[None, :, segment.start : segment.stop],
         keys[None, :, seen],
         values[None, :, seen],
-        attn_mask=visible.to(queries.device),
+        attn_mask=mask.to(queries.device),
         scale=shape.scale,
         enable_gqa=True,
     )[0]

@@ -46,7 +46,9 @@ class ChatTemplate:
         try:
             self._compiled = _environment().from_string(source)
         except jinja2.TemplateSyntaxError as error:
-            raise SettingsError(f"The chat template is not valid Jinja: line {error.lineno}: {error.message}") from error
+            raise SettingsError(
+                f"The chat template is not valid Jinja: line {error.lineno}: {error.message}"
+            ) from error
 
     @classmethod
     def choose(cls, choice: str, tokenizer: Tokenizer) -> "ChatTemplate":
@@ -56,16 +58,29 @@ class ChatTemplate:
         if "{{" in choice or "{%" in choice:
             return cls(choice, tokenizer)
         if not Path(choice).is_file():
-            raise SettingsError(f"--chat-template {choice!r} is not a file, Jinja text, or one of {', '.join(BUILT_IN)}.")
+            raise SettingsError(
+                f"--chat-template {choice!r} is not a file, Jinja text, or one of {', '.join(BUILT_IN)}."
+            )
         return cls(read_text(Path(choice), SettingsError), tokenizer)
 
     def render(self, messages: list[Message], tools: Tools = None, to_answer: bool = False) -> str:
         """If `to_answer`, the text ends where the assistant's next words go."""
         try:
             return self._compiled.render(
-                messages=messages, tools=tools, documents=None, add_generation_prompt=to_answer, **self._special
+                messages=messages,
+                tools=tools,
+                documents=None,
+                add_generation_prompt=to_answer,
+                **self._special,
             )
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
+        except (
+            jinja2.TemplateError,
+            TypeError,
+            ValueError,
+            LookupError,
+            ArithmeticError,
+            RecursionError,
+        ) as error:
             raise DataError(f"The chat template cannot take this conversation: {error}") from error
 
     def adapt(self, messages: list[Message], tools: Tools, system: str | None) -> tuple[list[Message], Tools]:
@@ -75,8 +90,14 @@ class ChatTemplate:
         if tools and not self._shows_tools:
             listed = "\n".join(["<tools>", *map(to_json, tools), "</tools>"])
             own = [messages[0]["content"]] if messages[0]["role"] == "system" else []
-            messages, tools = [{"role": "system", "content": "\n\n".join([*own, listed])}, *messages[len(own) :]], None
-        if any(message.get("tool_calls") or message["role"] == "tool" for message in messages) and not self._shows_calls:
+            messages, tools = (
+                [{"role": "system", "content": "\n\n".join([*own, listed])}, *messages[len(own) :]],
+                None,
+            )
+        if (
+            any(message.get("tool_calls") or message["role"] == "tool" for message in messages)
+            and not self._shows_calls
+        ):
             messages = _calls_as_text(messages)
         return messages, tools
 
@@ -85,8 +106,17 @@ class ChatTemplate:
         """The special token that the template writes after an answer, if it writes one."""
         after = self.render([_QUESTION, {"role": "assistant", "content": _MARK}]).rpartition(_MARK)[2]
         added = self._tokenizer.backend.get_added_tokens_decoder()
-        tokens = (added[index].content for index in self._tokenizer.encode(after, opening=False) if index in added)
+        tokens = (
+            added[index].content for index in self._tokenizer.encode(after, opening=False) if index in added
+        )
         return next((token for token in tokens if token.strip()), None)
+
+    def last_question(self, prompt: str) -> str:
+        """The user's last words in a rendered prompt, as far as they can be told from the template's own."""
+        before, _, after = self.render([{"role": "user", "content": _MARK}], to_answer=True).partition(_MARK)
+        header = before.splitlines(keepends=True)[-1:]
+        prompt = prompt.removesuffix(after)
+        return prompt.rpartition(header[0])[2] if header and header[0].strip() else prompt
 
     @cached_property
     def _shows_tools(self) -> bool:
@@ -119,7 +149,10 @@ def _calls_as_text(messages: list[Message]) -> list[Message]:
             result = f"<tool_response>\n{message['content']}\n</tool_response>"
             written.append({"role": "user", "content": "\n".join([*earlier, result])})
             continue
-        calls = [f"<tool_call>\n{to_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())]
+        calls = [
+            f"<tool_call>\n{to_json(call['function'])}\n</tool_call>"
+            for call in message.get("tool_calls", ())
+        ]
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         written.append(rest | {"content": "\n".join(filter(None, [message["content"], *calls]))})
     return written

@@ -28,16 +28,22 @@ class Tokenizer:
         self._anchor_length = len(backend.encode(_ANCHOR))
 
     @classmethod
-    def read(cls, folder: Path) -> "Tokenizer":
+    def read(cls, folder: Path, trust_remote_code: bool = False) -> "Tokenizer":
         config = _optional_json(folder / "special_tokens_map.json")
-        config |= {key: value for key, value in _optional_json(folder / "tokenizer_config.json").items() if value is not None}
+        config |= {
+            key: value
+            for key, value in _optional_json(folder / "tokenizer_config.json").items()
+            if value is not None
+        }
         if (template := folder / "chat_template.jinja").exists():
             config["chat_template"] = read_text(template)
         try:
-            backend = _read_backend(folder, config)
+            backend = _read_backend(folder, config, trust_remote_code)
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"Cannot load the tokenizer in {folder}: {error}") from error
-        for _, token in sorted((int(index), token) for index, token in config.get("added_tokens_decoder", {}).items()):
+        for _, token in sorted(
+            (int(index), token) for index, token in config.get("added_tokens_decoder", {}).items()
+        ):
             if backend.token_to_id(token["content"]) is None:
                 backend.add_tokens([tokenizers.AddedToken(**token)])
         model_config = _optional_json(folder / "config.json")
@@ -49,7 +55,9 @@ class Tokenizer:
 
     def save(self, folder: Path, template: str | None) -> None:
         write_bytes(folder / "tokenizer.json", self.serialized().encode())
-        config = {key: value for key, value in self.config.items() if key not in ("chat_template", "auto_map")}
+        config = {
+            key: value for key, value in self.config.items() if key not in ("chat_template", "auto_map")
+        }
         # This class takes tokenizer.json as it is, as we do.
         write_json(folder / "tokenizer_config.json", config | {"tokenizer_class": "PreTrainedTokenizerFast"})
         if template is not None:
@@ -67,15 +75,33 @@ class Tokenizer:
     def special(self) -> dict[str, str]:
         """The text of `bos_token`, `eos_token` and their like, where there is one."""
         named = {name: self.config.get(name) for name in _SPECIAL}
-        return {name: token["content"] if isinstance(token, dict) else token for name, token in named.items() if token}
+        return {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in named.items()
+            if token
+        }
 
     @property
     def end(self) -> int:
         """The token that closes a document."""
         index = self.backend.token_to_id(self.special.get("eos_token", ""))
         if index is None:
-            raise ModelError("The tokenizer has no end token. Name one as eos_token in its tokenizer_config.json.")
+            raise ModelError(
+                "The tokenizer has no end token. Name one as eos_token in its tokenizer_config.json."
+            )
         return index
+
+    @property
+    def ends_lines(self) -> bool:
+        """fairseq's models have no newline, and write their end token in its place."""
+        return self.config.get("newlinemode") == "s"
+
+    def add(self, tokens: Sequence[str], special: bool = False) -> list[int]:
+        """Those that it has already keep their ids."""
+        self.backend.add_tokens(
+            [tokenizers.AddedToken(token, special=special, normalized=False) for token in tokens]
+        )
+        return [self.backend.token_to_id(token) for token in tokens]
 
     @property
     def template(self) -> str | None:
@@ -86,27 +112,40 @@ class Tokenizer:
 
     def encode(self, text: str, opening: bool = True) -> list[int]:
         """With `opening`, it starts with the model's BOS, once, if the model takes one."""
-        ids = self.backend.encode(text).ids
+        ids = self.backend.encode(self._spelt(text)).ids
         return self.opening + ids if opening and ids[: len(self.opening)] != self.opening else ids
 
     def encode_pieces(self, pieces: Sequence[tuple[str, bool]]) -> list[np.ndarray]:
         """In parallel. Each piece is a text, and whether it goes on from an earlier one."""
-        encodings = self.backend.encode_batch_fast([_ANCHOR * goes_on + text for text, goes_on in pieces])
+        encodings = self.backend.encode_batch_fast(
+            [_ANCHOR * goes_on + self._spelt(text) for text, goes_on in pieces]
+        )
         return [
             np.array(encoding.ids, np.int32)[self._anchor_length * goes_on :]
             for encoding, (_, goes_on) in zip(encodings, pieces, strict=True)
         ]
 
-    def encode_located(self, texts: Sequence[str], goes_on: bool = False) -> list[tuple[np.ndarray, np.ndarray]]:
+    def encode_located(
+        self, texts: Sequence[str], goes_on: bool = False
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
         """In parallel: each text's tokens, and the characters start:stop that each token stands for."""
-        skipped = self._anchor_length * goes_on
-        return [
-            (np.array(encoding.ids, np.int32)[skipped:], np.array(encoding.offsets).reshape(-1, 2)[skipped:] - goes_on)
-            for encoding in self.backend.encode_batch([_ANCHOR * goes_on + text for text in texts])
-        ]
+        skipped, located = self._anchor_length * goes_on, []
+        encodings = self.backend.encode_batch([_ANCHOR * goes_on + self._spelt(text) for text in texts])
+        for text, encoding in zip(texts, encodings, strict=True):
+            places = np.array(encoding.offsets, np.int64).reshape(-1, 2)[skipped:] - goes_on
+            if self.ends_lines:
+                places = np.cumsum([0, *(len(self._spelt(character)) for character in text)]).searchsorted(
+                    places
+                )
+            located.append((np.array(encoding.ids, np.int32)[skipped:], places))
+        return located
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self.backend.decode([int(index) for index in ids], skip_special_tokens=False)
+        text = self.backend.decode([int(index) for index in ids], skip_special_tokens=False)
+        return text.replace(self.special["eos_token"], "\n") if self.ends_lines else text
+
+    def _spelt(self, text: str) -> str:
+        return text.replace("\n", self.special["eos_token"]) if self.ends_lines else text
 
 
 class TextStream:
@@ -125,6 +164,9 @@ class TextStream:
         self._shown, self._held = self._held, []
         return text
 
+    def whole(self, tokens: Iterable[int]) -> str:
+        return "".join(map(self.add, tokens)) + self.rest()
+
     def rest(self) -> str:
         return self._tokenizer.decode(self._shown + self._held)[len(self._tokenizer.decode(self._shown)) :]
 
@@ -133,13 +175,15 @@ def _optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def _read_backend(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
+def _read_backend(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> tokenizers.Tokenizer:
     if (folder / "tokenizer.json").exists():
         return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    if not any((folder / name).exists() for name in ("vocab.json", "tokenizer.model", "sentencepiece.bpe.model")):
+    if not any(
+        (folder / name).exists() for name in ("vocab.json", "tokenizer.model", "sentencepiece.bpe.model")
+    ):
         raise FileNotFoundError("there is no tokenizer.json, vocab.json or tokenizer.model")
     from transformers import AutoTokenizer
 
-    converted: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    converted: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     config |= converted.special_tokens_map
     return converted.backend_tokenizer

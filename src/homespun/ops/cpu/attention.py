@@ -32,6 +32,7 @@ class _Job(NamedTuple):
     segments: np.ndarray  # rows of `Segment`
     mixed: np.ndarray  # [tokens, heads, size]: the result
     log_totals: np.ndarray  # [tokens, heads]: the logarithm of each softmax's denominator
+    slopes: np.ndarray  # [heads], or empty
     scale: float
     window: int
 
@@ -48,7 +49,12 @@ class _Block(NamedTuple):
 class Attend(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, qkv: Tensor, shape: Attention, layout: Layout, rotation: Rotation | None, cache: LayerCache | None
+        ctx: Any,
+        qkv: Tensor,
+        shape: Attention,
+        layout: Layout,
+        rotation: Rotation | None,
+        cache: LayerCache | None,
     ) -> Tensor:
         widths = shape.heads * shape.head_size, shape.heads
         mixed, log_totals = (torch.from_numpy(empty(len(qkv), width)) for width in widths)
@@ -78,7 +84,7 @@ def _prepare(
     cos, sin = map(as_array, rotation) if rotation else (NO_MATRIX, NO_MATRIX)
     by_head, mixed_by_head = (as_array(part).reshape(len(qkv), -1, shape.head_size) for part in (qkv, mixed))
     arrays = by_head, cos, sin, keys, values, layout.table, mixed_by_head, as_array(log_totals)
-    job = _Job(*arrays, float(shape.scale), shape.window or 2**24)
+    job = _Job(*arrays, np.array(shape.slopes, np.float32), float(shape.scale), shape.window or 2**24)
     _place_keys(job, layout.slots.numpy())
     return job
 
@@ -136,14 +142,18 @@ def _block(job: _Job, segment: Pointer, kv_head: int, first: int) -> _Block:
 
 
 @routine
-def _load_queries(job: _Job, block: _Block, queries: Pointer, transposed: Pointer, positions: Pointer) -> None:
-    size = job.qkv.shape[2]
+def _load_queries(
+    job: _Job, block: _Block, queries: Pointer, transposed: Pointer, positions: Pointer
+) -> None:
+    """After a block's worth of `positions` come the queries' slopes."""
+    size, slopes = job.qkv.shape[2], positions + BLOCK
     for row in range(block.rows, BLOCK):
-        positions[row] = 0
+        positions[row] = slopes[row] = 0
     for row in range(block.rows):
         token, head = _query(block, row)
         _turn(at(job.qkv, token, head), queries + row * size, job, token, 1.0, job.scale)
         positions[row] = block.position + token - block.start
+        slopes[row] = at(job.slopes, head)[0] if len(job.slopes) else 0
     _transpose(queries, block.rows, size, transposed)
 
 
@@ -164,9 +174,12 @@ def _chunk(segment: Pointer, position: int, stop: int) -> tuple[int, int]:
 
 @routine
 def _hide(job: _Job, block: _Block, scores: Pointer, positions: Pointer, first_key: int, count: int) -> None:
-    """Hides from each query the keys that lie ahead of it, or behind its window."""
+    """Hides from each query the keys that lie ahead of it, or behind its window. ALiBi dims the rest."""
     earliest, latest = int(positions[0]), int(positions[block.rows - 1])
     for key in range(first_key, first_key + count):
+        for j in range(0, block.rows if len(job.slopes) else 0, LANES):
+            here = scores + ((key - first_key) * BLOCK + j)
+            store(here, load(here) - load(positions + (BLOCK + j)) * (load(positions + j) - key))
         if key > earliest or key + job.window <= latest:
             for j in range(0, block.rows, LANES):
                 here, queries_at = scores + ((key - first_key) * BLOCK + j), load(positions + j)
@@ -187,7 +200,19 @@ def _forward_block(job: _Job, segment: Pointer, block: _Block, scratch: np.ndarr
     begun = False
     while position < stop:
         slot, count = _chunk(segment, position, stop)
-        multiply(scores, BLOCK, at(job.keys, block.kv_head, slot), size, 1, queries, BLOCK, count, columns, size, False)
+        multiply(
+            scores,
+            BLOCK,
+            at(job.keys, block.kv_head, slot),
+            size,
+            1,
+            queries,
+            BLOCK,
+            count,
+            columns,
+            size,
+            False,
+        )
         _hide(job, block, scores, positions, position, count)
         for j in range(0, columns, LANES):
             peak = before = load(peaks + j)
@@ -205,7 +230,9 @@ def _forward_block(job: _Job, segment: Pointer, block: _Block, scratch: np.ndarr
         for row in range(rows if begun else 0):
             for k in range(row * size, (row + 1) * size, LANES):
                 store(mixed + k, load(mixed + k) * fades[row])
-        multiply(mixed, size, scores, 1, BLOCK, at(job.values, block.kv_head, slot), size, rows, size, count, begun)
+        multiply(
+            mixed, size, scores, 1, BLOCK, at(job.values, block.kv_head, slot), size, rows, size, count, begun
+        )
         position, begun = position + count, True
 
     for row in range(rows):
@@ -223,7 +250,7 @@ def _backward_block(
     size, rows, columns = job.qkv.shape[2], block.rows, -(-block.rows // LANES) * LANES
     queries, queries_t, d_out, d_out_t = at(scratch, 0), at(scratch, 1), at(scratch, 2), at(scratch, 3)
     d_queries, weights, d_scores = at(scratch, 4), at(scratch, 5), at(scratch, 6)
-    positions, log_totals, means = at(scratch, 7), at(scratch, 7, BLOCK), at(scratch, 7, 2 * BLOCK)
+    positions, log_totals, means = at(scratch, 7), at(scratch, 7, 2 * BLOCK), at(scratch, 7, 3 * BLOCK)
     _load_queries(job, block, queries, queries_t, positions)
     for row in range(rows):
         token, head = _query(block, row)
@@ -268,7 +295,10 @@ def _place_keys(thread: int, threads: int, job: _Job, slots: np.ndarray) -> None
         for head in range(kv_heads):
             _turn(at(job.qkv, token, heads + head), at(job.keys, head, slots[token]), job, token, 1.0, 1.0)
             for k in range(0, size, LANES):
-                store(at(job.values, head, slots[token], k), load(at(job.qkv, token, heads + kv_heads + head, k)))
+                store(
+                    at(job.values, head, slots[token], k),
+                    load(at(job.qkv, token, heads + kv_heads + head, k)),
+                )
 
 
 @kernel
@@ -285,7 +315,13 @@ def _forward(thread: int, threads: int, job: _Job, scratch: np.ndarray) -> None:
 
 @kernel
 def _backward(
-    thread: int, threads: int, job: _Job, d_mixed: np.ndarray, d_qkv: np.ndarray, d_cache: np.ndarray, scratch: np.ndarray
+    thread: int,
+    threads: int,
+    job: _Job,
+    d_mixed: np.ndarray,
+    d_qkv: np.ndarray,
+    d_cache: np.ndarray,
+    scratch: np.ndarray,
 ) -> None:
     group, copies = job.mixed.shape[1] // len(job.keys), len(d_cache)
     for task in range(thread, len(job.keys) * copies, threads):

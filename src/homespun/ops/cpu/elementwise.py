@@ -43,7 +43,11 @@ class Stage(NamedTuple):
 
     @classmethod
     def of(
-        cls, step: Norm | Nonlinearity, x: np.ndarray, compact: np.ndarray = NO_BF16, dx: np.ndarray = NO_MATRIX
+        cls,
+        step: Norm | Nonlinearity,
+        x: np.ndarray,
+        compact: np.ndarray = NO_BF16,
+        dx: np.ndarray = NO_MATRIX,
     ) -> "Stage":
         if isinstance(step, Norm):
             bias = NO_VECTOR if step.bias is None else as_array(step.bias)

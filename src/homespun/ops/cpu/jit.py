@@ -17,7 +17,11 @@ from numba.extending import intrinsic
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _VERSION = hashlib.sha256(_SOURCES).hexdigest()[:8]
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "no_cfunc_wrapper": True}
-_INNER = {**_OPTIONS, "no_cpython_wrapper": True, "_nrt": False}  # kernels neither allocate nor count references
+_INNER = {
+    **_OPTIONS,
+    "no_cpython_wrapper": True,
+    "_nrt": False,
+}  # kernels neither allocate nor count references
 _callee: Any = None  # see `_calling`
 _one_at_a_time = threading.Lock()  # Numba's workqueue threading layer aborts if two threads enter it
 
@@ -60,13 +64,14 @@ def _calling(callee: Callable[..., Any], template: Callable[..., Any], name: str
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
     """Runs `function(thread, threads, *arguments)` on each of torch's threads."""
     enter = routine(_calling(routine(function), _enter, function.__name__))
-    compiled = numba.njit(_calling(enter, _spread, function.__name__), parallel=True, nogil=True, cache=True, **_OPTIONS)
+    compiled = numba.njit(
+        _calling(enter, _spread, function.__name__), parallel=True, nogil=True, cache=True, **_OPTIONS
+    )
 
     @functools.wraps(function)
     def launch(*arguments: Any) -> None:
         with _one_at_a_time:
             compiled(torch.get_num_threads(), arguments)
-
 
     return launch
 

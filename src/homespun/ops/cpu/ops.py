@@ -24,10 +24,18 @@ class CpuOps(Ops):
         edges = [edge for span in lora.spans for edge in span] if lora else []
         if not (len(x) and fits(*linear.weight.shape, *edges)):
             return super().project(x, linear, first, onto)
-        return Project.apply(x, onto, lora and lora.down, lora and lora.up, linear, first)
+        if isinstance(first, Norm) and first.weight.requires_grad:
+            x, first = self.norm(x, first), None
+        parameters = lora and lora.down, lora and lora.up, linear.weight.trained, linear.bias
+        return Project.apply(x, onto, *parameters, linear, first)
 
     def attend(
-        self, qkv: Tensor, shape: Attention, layout: Layout, rotation: Rotation | None, cache: LayerCache | None
+        self,
+        qkv: Tensor,
+        shape: Attention,
+        layout: Layout,
+        rotation: Rotation | None,
+        cache: LayerCache | None,
     ) -> tuple[Tensor, LayerCache | None]:
         if not fits(shape.head_size):
             return super().attend(qkv, shape, layout, rotation, cache)
@@ -36,4 +44,5 @@ class CpuOps(Ops):
     def score(self, hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
         if head.vocabulary <= LIKELIEST:
             return super().score(hidden, head, targets)
-        return Score.apply(hidden, head, targets, hidden.requires_grad and torch.is_grad_enabled())
+        parameters = head.weight.trained, head.table.change, head.bias
+        return Score.apply(hidden, *parameters, head, targets, torch.is_grad_enabled())

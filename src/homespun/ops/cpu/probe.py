@@ -32,7 +32,7 @@ def speedups() -> dict[str, float]:
     if NATIVE_BF16:  # emulated, it is many times slower
         weights["bf16"] = FloatWeight(matrix.bfloat16())
     best = dict.fromkeys(weights, float("inf"))
-    for _ in range(8):
+    for _ in range(12):
         for name, weight in weights.items():
             start = time.perf_counter()
             weight(x)

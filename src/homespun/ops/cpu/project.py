@@ -47,7 +47,9 @@ def _blocks(spans: tuple[tuple[int, int], ...], depth: int) -> np.ndarray:
     return np.array([(start, stop, index * depth) for index, (start, stop) in enumerate(spans)])
 
 
-def _product(weight: Weight, back: bool, x: np.ndarray, stage: Stage, thin: Thin, extras: Extras) -> np.ndarray:
+def _product(
+    weight: Weight, back: bool, x: np.ndarray, stage: Stage, thin: Thin, extras: Extras
+) -> np.ndarray:
     """Sweeps x, then multiplies it by the weight, one way or the other, and adds `extras`."""
     if isinstance(weight, Int8Weight):
         matrix = weight.back if back else weight.ahead
@@ -59,7 +61,10 @@ def _product(weight: Weight, back: bool, x: np.ndarray, stage: Stage, thin: Thin
     for term in (extras.bias, extras.onto):
         if len(term):
             y += torch.from_numpy(term)
-    narrowed, factor = torch.from_numpy(extras.thin), torch.from_numpy(extras.factor).transpose(0, 1).flatten(1)
+    narrowed, factor = (
+        torch.from_numpy(extras.thin),
+        torch.from_numpy(extras.factor).transpose(0, 1).flatten(1),
+    )
     for start, stop, first in extras.blocks:
         y[:, start:stop].addmm_(narrowed[:, first : first + len(factor)], factor[:, start:stop])
     return y.numpy()
@@ -70,24 +75,32 @@ def _dropped(lora: LowRank, z: np.ndarray, mask: Tensor | None) -> np.ndarray:
 
 
 class Project(torch.autograd.Function):
-    """Keeps only its input and LoRA's thin rows. `down` and `up` are arguments so that they get gradients."""
+    """Keeps only its input and LoRA's thin rows. The parameters are arguments so that they get gradients."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, onto: Tensor | None, down: Tensor, up: Tensor,
+        ctx: Any, x: Tensor, onto: Tensor | None, down: Tensor, up: Tensor, matrix: Tensor | None, bias: Tensor | None,
         linear: Linear, first: Norm | Nonlinearity | None,
     ) -> Tensor:  # fmt: skip
-        weight, bias, lora = linear.weight, linear.bias, linear.lora
+        weight, lora = linear.weight, linear.lora
         z = rows = as_array(x)
         stage, kept = NO_STAGE, x
         if first is not None:
             compact = NO_BF16
-            if isinstance(first, Nonlinearity) and isinstance(weight, Int8Weight) and any(ctx.needs_input_grad):
-                compact = empty(*rows.shape, dtype=np.uint16)  # half of all that a layer keeps; int8 is coarser
+            if (
+                isinstance(first, Nonlinearity)
+                and isinstance(weight, Int8Weight)
+                and any(ctx.needs_input_grad)
+            ):
+                compact = empty(
+                    *rows.shape, dtype=np.uint16
+                )  # half of all that a layer keeps; int8 is coarser
                 kept = torch.from_numpy(compact)
             z, stage = empty(len(rows), weight.shape[1]), Stage.of(first, rows, compact)
 
-        extras = Extras(NO_VECTOR if bias is None else as_array(bias), NO_MATRIX if onto is None else as_array(onto))
+        extras = Extras(
+            NO_VECTOR if bias is None else as_array(bias), NO_MATRIX if onto is None else as_array(onto)
+        )
         thin, narrowed, mask = NO_THIN, None, None
         if lora:
             ctx.factors = inward, outward = _factors(lora, down, up)
@@ -124,7 +137,7 @@ class Project(torch.autograd.Function):
             sweep(as_array(dy), thin=at_outputs)
             dz = empty(len(rows), weight.shape[1])
 
-        # At the inputs: dx, and z again in the place of dz, for the gradient of `down`.
+        # At the inputs: dx, and z again in the place of dz, for the gradients of `down` and the matrix.
         z, dx, stage = rows, dz, NO_STAGE
         if first is not None:
             z, dx = dz, empty(*rows.shape) if wants_dx else NO_MATRIX
@@ -141,4 +154,8 @@ class Project(torch.autograd.Function):
             if d_up.shape[1] != lora.rank:
                 d_down, d_up = d_down[..., : lora.rank], d_up[:, : lora.rank]
         d_onto = dy if ctx.needs_input_grad[1] else None
-        return torch.from_numpy(dx) if wants_dx else None, d_onto, d_down, d_up, None, None
+        d_matrix = None
+        if ctx.needs_input_grad[4]:
+            d_matrix = torch.mm(dy.T, torch.from_numpy(z), out=torch.from_numpy(empty(*weight.shape)))
+        d_bias = dy.sum(dim=0) if ctx.needs_input_grad[5] else None
+        return torch.from_numpy(dx) if wants_dx else None, d_onto, d_down, d_up, d_matrix, d_bias, None, None

@@ -21,32 +21,58 @@ _TAKEN = -1e30
 
 
 class Score(torch.autograd.Function):
+    """`matrix`, `change` and `bias` are the head's. They are arguments so that they get gradients."""
+
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Head, targets: Tensor, with_gradient: bool) -> Tensor:
-        losses, slopes = torch.empty(len(hidden)), torch.empty_like(hidden)
-        tiles = -(-len(hidden) // max(48, TILE_BYTES // (4 * len(head.matrix))))
-        parts = (part.tensor_split(tiles) for part in (hidden, targets, losses, slopes))
-        for rows, wanted, loss, slope in zip(*parts, strict=True):
-            tail = head.weight(rows)
-            chosen, (tail_peak, tail_total) = wanted[:, None].repeat(1, 1 + LIKELIEST), torch.empty(2, len(rows))
-            _split_off_tail(tail.numpy(), head.vocabulary, chosen.numpy(), tail_peak.numpy(), tail_total.numpy())
+    def forward(
+        ctx: Any, hidden: Tensor, matrix: Tensor | None, change: Tensor | None, bias: Tensor | None,
+        head: Head, targets: Tensor, with_gradients: bool,
+    ) -> Tensor:  # fmt: skip
+        parts = zip((hidden, matrix, change, bias), ctx.needs_input_grad, strict=False)
+        ctx.slopes = [
+            torch.zeros_like(part) if part is not None and wanted and with_gradients else None
+            for part, wanted in parts
+        ]
+        d_hidden, d_matrix, d_change, d_bias = ctx.slopes
+        loss, changed = torch.zeros(()), head.table.changed
+        tiles = -(-len(hidden) // max(48, TILE_BYTES // (4 * head.weight.shape[0])))
+        for tile in torch.arange(len(hidden)).tensor_split(tiles):
+            rows = hidden[tile]
+            tail = head.centred_logits(rows)
+            chosen, (tail_peak, tail_total) = (
+                targets[tile, None].repeat(1, 1 + LIKELIEST),
+                torch.empty(2, len(rows)),
+            )
+            _split_off_tail(
+                tail.numpy(), head.vocabulary, chosen.numpy(), tail_peak.numpy(), tail_total.numpy()
+            )
 
             vectors = head.centred_rows(chosen)
-            exact = (vectors @ rows[:, :, None]).squeeze(2)
+            exact = (vectors @ rows[:, :, None]).squeeze(2) + (0 if bias is None else bias[chosen])
             log_total = torch.logaddexp(exact.logsumexp(dim=1), tail_peak + tail_total.log())
-            loss.copy_(log_total - exact[:, 0])
-            if with_gradient:
-                errors = (exact - log_total[:, None]).exp()
-                errors[:, 0] -= 1
-                from_tail = head.weight.backward(tail) * (tail_peak - log_total).exp()[:, None]
-                slope.copy_(from_tail + (errors[:, None] @ vectors).squeeze(1))
+            loss += (log_total - exact[:, 0]).sum()
+
+            errors, tail_share = (exact - log_total[:, None]).exp(), (tail_peak - log_total).exp()[:, None]
+            errors[:, 0] -= 1
+            if d_hidden is not None:
+                from_tail = head.weight.backward(tail) + (0 if change is None else tail[:, changed] @ change)
+                d_hidden[tile] = from_tail * tail_share + (errors[:, None] @ vectors).squeeze(1)
+            if any(slope is not None for slope in ctx.slopes[1:]):
+                tail.mul_(tail_share).scatter_(1, chosen, errors)  # now the gradient at the logits
+            if d_matrix is not None:
+                d_matrix.addmm_(tail.T, rows)
+            if d_change is not None:
+                d_change.addmm_(tail[:, changed].T, rows)
+            if d_bias is not None:
+                d_bias += tail.sum(dim=0)
             del tail  # before the next one is made
-        ctx.save_for_backward(slopes)
-        return losses
+        return loss
 
     @staticmethod
-    def backward(ctx: Any, d_losses: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.saved_tensors[0] * d_losses[:, None], None, None, None
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        slopes = ctx.slopes
+        del ctx.slopes  # autograd can then take them over without a copy
+        return *(None if slope is None else slope.mul_(d_loss) for slope in slopes), None, None, None
 
 
 @inline
@@ -71,7 +97,13 @@ def _find_likeliest(logits: Pointer, width: int, found: Pointer) -> float:
 
 @kernel
 def _split_off_tail(
-    thread: int, threads: int, tile: np.ndarray, vocabulary: int, chosen: np.ndarray, peaks: np.ndarray, totals: np.ndarray
+    thread: int,
+    threads: int,
+    tile: np.ndarray,
+    vocabulary: int,
+    chosen: np.ndarray,
+    peaks: np.ndarray,
+    totals: np.ndarray,
 ) -> None:
     """Adds the likeliest tokens to each row's target in `chosen`. Other logits become exp(logit - peak)."""
     width = tile.shape[1]

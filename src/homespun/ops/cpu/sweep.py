@@ -34,7 +34,9 @@ UNQUANTIZED = Conditioning(NO_VECTOR, NO_VECTOR, NO_VECTOR)
 _NOTHING = Quantized.empty(0, 0)
 
 
-def sweep(wide: np.ndarray, stage: Stage = NO_STAGE, how: Conditioning = UNQUANTIZED, thin: Thin = NO_THIN) -> Quantized:
+def sweep(
+    wide: np.ndarray, stage: Stage = NO_STAGE, how: Conditioning = UNQUANTIZED, thin: Thin = NO_THIN
+) -> Quantized:
     quantized = _NOTHING if how is UNQUANTIZED else Quantized.empty(*wide.shape)
     _sweep(wide, stage, how, quantized, thin)
     return quantized
@@ -59,10 +61,34 @@ def _sweep(
             x = at(wide, top, start)
             if len(thin.factor):
                 out, stride = at(thin.narrowed, top, first), thin.narrowed.shape[1]
-                multiply(out, stride, x, channels, 1, at(thin.factor, start), depth, rows, depth, stop - start, False)
+                multiply(
+                    out,
+                    stride,
+                    x,
+                    channels,
+                    1,
+                    at(thin.factor, start),
+                    depth,
+                    rows,
+                    depth,
+                    stop - start,
+                    False,
+                )
             if len(thin.gradient):
                 out, partner = at(thin.gradient, thread, start), at(thin.partner, top, first)
-                multiply(out, depth, x, 1, channels, partner, thin.partner.shape[1], stop - start, depth, rows, True)
+                multiply(
+                    out,
+                    depth,
+                    x,
+                    1,
+                    channels,
+                    partner,
+                    thin.partner.shape[1],
+                    stop - start,
+                    depth,
+                    rows,
+                    True,
+                )
         narrowed = at(thin.narrowed, top)
         for k in range(0, rows * thin.narrowed.shape[1], LANES):
             store(narrowed + k, load(narrowed + k) * thin.scale)

@@ -40,7 +40,9 @@ def repeat(builder: ir.IRBuilder, row: ir.Value) -> ir.Value:
 
 
 @instruction(tile(tile, float_pointer, types.intp, types.intp))
-def add_tile(builder: ir.IRBuilder, sums: ir.Value, first: ir.Value, stride: ir.Value, rows: ir.Value) -> ir.Value:
+def add_tile(
+    builder: ir.IRBuilder, sums: ir.Value, first: ir.Value, stride: ir.Value, rows: ir.Value
+) -> ir.Value:
     for row, pointer in enumerate(_row_pointers(builder, first, stride, rows)):
         added = builder.fadd(builder.extract_value(sums, row), read(builder, pointer, FLOATS))
         sums = builder.insert_value(sums, added, row)
@@ -48,7 +50,9 @@ def add_tile(builder: ir.IRBuilder, sums: ir.Value, first: ir.Value, stride: ir.
 
 
 @instruction(types.void(float_pointer, types.intp, types.intp, tile))
-def store_tile(builder: ir.IRBuilder, first: ir.Value, stride: ir.Value, rows: ir.Value, sums: ir.Value) -> None:
+def store_tile(
+    builder: ir.IRBuilder, first: ir.Value, stride: ir.Value, rows: ir.Value, sums: ir.Value
+) -> None:
     # Bottom up, so that the true last row is written after its repeats.
     for row, pointer in reversed(list(enumerate(_row_pointers(builder, first, stride, rows)))):
         write(builder, pointer, builder.extract_value(sums, row))
@@ -56,7 +60,13 @@ def store_tile(builder: ir.IRBuilder, first: ir.Value, stride: ir.Value, rows: i
 
 @instruction(tile(tile, float_pointer, types.intp, types.intp, types.intp, float_pointer))
 def _add_outer(
-    builder: ir.IRBuilder, sums: ir.Value, a: ir.Value, stride: ir.Value, rows: ir.Value, at: ir.Value, b: ir.Value
+    builder: ir.IRBuilder,
+    sums: ir.Value,
+    a: ir.Value,
+    stride: ir.Value,
+    rows: ir.Value,
+    at: ir.Value,
+    b: ir.Value,
 ) -> ir.Value:
     right = read(builder, b, FLOATS)
     for row, pointer in enumerate(_row_pointers(builder, a, stride, rows)):

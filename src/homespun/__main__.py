@@ -1,0 +1,3 @@
+from homespun.cli.commands import main
+
+main()

@@ -1,0 +1,167 @@
+"""The commands."""
+
+import dataclasses
+import io
+import json as json_module
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+
+import homespun
+from homespun import settings
+from homespun.cli import display
+from homespun.cli.flags import MAIN, with_flags
+from homespun.errors import DataError, HomespunError
+
+app = App(name="homespun", help=homespun.__doc__, help_format="plaintext", result_action="return_value")
+
+Model = Annotated[str, Parameter(help="A hub name, a model folder, or a folder that train wrote.")]
+Data = Annotated[str, Parameter(help="Files, folders or hub data sets.", required=True)]
+Quiet = Annotated[
+    bool,
+    Parameter(
+        help="Show no progress, only warnings and errors.", negative=(), group=MAIN, show_default=False
+    ),
+]
+Json = Annotated[
+    bool, Parameter(help="Print the result as one JSON object.", negative=(), group=MAIN, show_default=False)
+]
+Config = Annotated[
+    Path | None, Parameter(help="A TOML or YAML file of settings. Flags win over it.", group=MAIN)
+]
+
+
+@app.command(sort_key=1)
+@with_flags(settings.TrainSettings)
+def train(
+    model: Model, /, *data: Data, out: Annotated[Path, Parameter(help="The run folder.", group=MAIN)],
+    config: Config = None, quiet: Quiet = False, json: Json = False, **flags: Any,
+) -> None:  # fmt: skip
+    """Tune a model on your data. The same command again resumes."""
+    chosen = settings.TrainSettings.of(config and settings.read_config(config), flags)
+    try:
+        with display.Display(quiet) as shown:
+            result = homespun.train(model, data, out, chosen, callbacks=shown)
+    except KeyboardInterrupt:
+        _fail(f"Stopped. The same command goes on from the last checkpoint in {out}.", 130)
+    if json:
+        _print_json(result.model_dump())
+    else:
+        display.show_training(result, out)
+
+
+@app.command(sort_key=2)
+@with_flags(settings.PreviewSettings)
+def data(
+    model: Model,
+    /,
+    *data: Data,
+    config: Config = None,
+    quiet: Quiet = False,
+    json: Json = False,
+    **flags: Any,
+) -> None:
+    """Show what would be trained on: counts, lengths, and examples with their targets marked."""
+    chosen = settings.PreviewSettings.of(
+        config and settings.TrainSettings.of(settings.read_config(config)), flags
+    )
+    with display.Display(quiet) as shown:
+        result = homespun.preview(model, data, chosen, callbacks=shown)
+    if json:
+        _print_json(dataclasses.asdict(result))
+    else:
+        display.show_preview(result)
+
+
+@app.command(name="eval", sort_key=3)
+@with_flags(settings.EvalSettings)
+def evaluate(model: Model, /, *data: Data, quiet: Quiet = False, json: Json = False, **flags: Any) -> None:
+    """Score a model on data, beside its base."""
+    chosen = settings.EvalSettings.of(flags)
+    with display.Display(quiet) as shown:
+        result = homespun.evaluate(model, data, chosen, callbacks=shown)
+    if json:
+        _print_json(dataclasses.asdict(result))
+    else:
+        display.show_evaluation(result)
+
+
+@app.command(sort_key=4)
+@with_flags(settings.GenerateSettings)
+def generate(
+    model: Model, prompt: Annotated[str | None, Parameter(help="By default, standard input.")] = None, /,
+    *, quiet: Quiet = False, json: Json = False, **flags: Any,
+) -> None:  # fmt: skip
+    """Answer a prompt, or continue a text."""
+    chosen = settings.GenerateSettings.of(flags)
+    prompt = _read_prompt(chosen.raw) if prompt is None else prompt
+    with display.Display(quiet) as shown:
+        if chosen.n == 1 and not json:
+            for piece in homespun.stream(model, prompt, chosen, callbacks=shown):
+                display.show_text(piece)
+            print()
+            return
+        result = homespun.generate(model, prompt, chosen, callbacks=shown)
+    if json:
+        _print_json(dataclasses.asdict(result))
+    else:
+        display.show_text(
+            "\n".join(f"--- {number} ---\n{one.text}\n" for number, one in enumerate(result.outputs, 1))
+        )
+
+
+@app.command(sort_key=5)
+@with_flags(settings.ExportSettings)
+def export(
+    model: Model, /, *,
+    to: Annotated[settings.ExportForm, Parameter(help="A Transformers model, or a soft prompt file.", group=MAIN)],
+    out: Annotated[Path, Parameter(help="The folder or file to write.", group=MAIN)],
+    quiet: Quiet = False, json: Json = False, **flags: Any,
+) -> None:  # fmt: skip
+    """Write a tuned model for other tools."""
+    with display.Display(quiet) as shown:
+        written = homespun.export(model, to, out, callbacks=shown, **flags)
+        shown.on_message(f"Wrote {written}.")
+    if json:
+        _print_json({"to": to, "out": str(written)})
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a legacy locale cannot spell all that a model says
+            stream.reconfigure(encoding="utf-8", errors="replace")
+    try:
+        app(arguments, exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        _fail(f"Error: {error}", 2)
+    except HomespunError as error:
+        _fail(f"Error: {error}")
+    except MemoryError:
+        _fail("Error: There is not enough memory. Try a lower --max-length, or a smaller model.")
+    except KeyboardInterrupt:
+        _fail("Stopped.", 130)
+    except BrokenPipeError:  # as after `| head`; Python would complain again while it flushes
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+
+
+def _read_prompt(raw: bool) -> str:
+    """The newline that ends a typed or echoed line is no part of a question."""
+    try:
+        text = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise DataError(f"The prompt on standard input is not UTF-8: see byte {error.start:,}.") from None
+    return text if raw else text.removesuffix("\n")
+
+
+def _print_json(result: dict[str, Any]) -> None:
+    print(json_module.dumps(result))
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    print(display.harmless(message), file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,64 @@
+"""Gives a command one flag for each field of its settings, so that each is written down once."""
+
+import inspect
+import re
+import types
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+
+from cyclopts import Group, Parameter
+from pydantic import ByteSize
+
+from homespun.settings import DataSettings, HubSettings, ModelSettings, Settings, flag
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+MAIN = Group("Options", sort_key=0)
+_GROUPS = {
+    HubSettings: Group("Hub", sort_key=3),
+    ModelSettings: Group("Model", sort_key=2),
+    DataSettings: Group("Data", sort_key=1),
+}
+
+
+def with_flags(settings: type[Settings]) -> Callable[[Command], Command]:
+    """The command's `**flags` gets those that were given. The settings check them."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        parameters = [item for item in signature.parameters.values() if item.kind != item.VAR_KEYWORD]
+        for name, field in settings.model_fields.items():
+            if name in signature.parameters:
+                continue
+            default = () if field.default == {} else field.default
+            kind = _flag_type(field.annotation) | None if default is None else _flag_type(field.annotation)
+            about = Parameter(
+                name=[flag(name), "-n"] if name == "n" else flag(name),
+                help=field.description,
+                group=next((group for owner, group in _GROUPS.items() if name in owner.model_fields), MAIN),
+                negative=None if default is True or name == "recompute" else (),
+                show_default=default not in (None, (), "") and default is not False,
+                consume_multiple=name == "soft_ids",
+            )
+            parameters.append(
+                inspect.Parameter(
+                    name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, about]
+                )
+            )
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {item.name: item.annotation for item in parameters}
+        return command
+
+    return decorate
+
+
+def _flag_type(annotation: Any) -> Any:
+    """What the parser should make of the words. Anything intricate stays text, for the settings to read."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Annotated, Union, types.UnionType):
+        return _flag_type(arguments[0])
+    if origin is tuple:
+        return types.GenericAlias(tuple, tuple(map(_flag_type, arguments)))
+    if origin is dict:
+        return tuple[str, ...]
+    return str if annotation is ByteSize or origin is re.Pattern else annotation

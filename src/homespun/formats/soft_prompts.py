@@ -1,0 +1,143 @@
+"""Soft prompts as KoboldAI and mkultra keep them. Some are pickles, of which only tensors are ever built."""
+
+import base64
+import collections
+import io
+import json
+import lzma
+import pickle
+import time
+import uuid
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from homespun.errors import ModelError
+from homespun.formats.adapter import Adapter
+from homespun.formats.files import replacing, write_json
+
+MOST_ROWS, MOST_WIDTH = 2047, 2**15  # KoboldAI refuses more rows
+_DAMAGE = (
+    *(OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, RuntimeError),
+    *(zipfile.BadZipFile, lzma.LZMAError, zlib.error),
+)
+
+
+def read_soft_prompt(path: Path) -> Adapter:
+    if (read := _READERS.get(path.suffix.lower())) is None:
+        raise ModelError(
+            f"{path} is not an adapter. Give a folder, or a file that ends in {', '.join(_READERS)}."
+        )
+    try:
+        tensor = read(path)
+        tensor = tensor[0] if tensor.ndim == 3 and len(tensor) == 1 else tensor
+        _check_shape(tuple(tensor.shape))
+        if not (tensor.is_floating_point() and tensor.isfinite().all()):
+            raise ValueError("its values are not all finite floats")
+    except pickle.UnpicklingError:
+        raise ModelError(
+            f"Cannot read {path}: it is damaged or holds more than tensors. Code in a file is never run."
+        ) from None
+    except _DAMAGE as error:
+        reason = (
+            f"it has no {error}"
+            if isinstance(error, KeyError)
+            else str(error).split(". ")[0] or "it ends too early"
+        )
+        raise ModelError(f"Cannot read {path} as a soft prompt: {reason}.") from error
+    # mkultra's rows go in where embedded tokens do, and KoboldAI's stand for rows of the table.
+    return Adapter(str(path), soft_prompt=tensor.detach().float().clone(), unscaled=read is not _read_mkultra)
+
+
+def write_kobold(
+    path: Path, rows: Tensor, name: str, author: str, supported: list[str], description: str
+) -> None:
+    meta = {
+        "name": name,
+        **({"author": author} if author else {}),
+        "supported": supported,
+        "description": description,
+    }
+    np.save(array := io.BytesIO(), rows.numpy())
+    with replacing(path) as aside, zipfile.ZipFile(aside, "w") as archive:
+        archive.writestr("tensor.npy", array.getvalue(), zipfile.ZIP_LZMA)
+        archive.writestr("meta.json", json.dumps(meta, indent=2))
+
+
+def write_mkultra(path: Path, rows: Tensor, name: str, description: str, **more: Any) -> None:
+    metadata = {
+        "name": name,
+        "description": description,
+        "uuid": str(uuid.uuid4()),
+        "epoch": time.time(),
+        **more,
+    }
+    write_json(
+        path,
+        {"metadata": metadata, "tensor": base64.b64encode(pickle.dumps(rows.clone(), protocol=4)).decode()},
+    )
+
+
+def _check_shape(shape: tuple[int, ...]) -> None:
+    if len(shape) != 2 or not (0 < shape[0] <= MOST_ROWS and 0 < shape[1] <= MOST_WIDTH):
+        raise ValueError(
+            f"its shape is {list(shape)}, and should be [rows, width] with at most {MOST_ROWS} rows"
+        )
+
+
+def _read_zipped_array(path: Path) -> Tensor:
+    """Both KoboldAI's zip and a .mtjsp checkpoint are a zip that holds tensor.npy."""
+    with zipfile.ZipFile(path) as archive:
+        if "tensor.npy" not in archive.namelist():
+            raise KeyError("tensor.npy")
+        with archive.open("tensor.npy") as member:
+            first = np.lib.format.read_magic(member) == (1, 0)
+            shape, _, dtype = (
+                np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+            )(member)
+        _check_shape(shape)  # before room is made for it
+        if dtype.str not in ("<f4", "<f2", "|V2"):
+            raise ValueError(f"its type is {dtype}, and should be float32, float16 or bfloat16")
+        with archive.open("tensor.npy") as member:
+            array = np.lib.format.read_array(member, allow_pickle=False)
+    return (
+        torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        if dtype.kind == "V"
+        else torch.from_numpy(array)
+    )
+
+
+def _load_tensors(file: Path | io.BytesIO) -> Any:
+    return torch.load(file, map_location="cpu", weights_only=True)
+
+
+class _TensorUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        match f"{module}.{name}":
+            case "torch._utils._rebuild_tensor_v2":
+                return lambda storage, *view: (
+                    torch.empty(0, dtype=storage.dtype).set_(storage).as_strided(view[1], view[2], view[0])
+                )
+            case "torch.storage._load_from_bytes":  # the real one would run whatever its bytes say
+                return lambda content: _load_tensors(io.BytesIO(content))
+            case "collections.OrderedDict":
+                return collections.OrderedDict
+        raise pickle.UnpicklingError(name)
+
+
+def _read_mkultra(path: Path) -> Tensor:
+    return _TensorUnpickler(io.BytesIO(base64.b64decode(json.loads(path.read_bytes())["tensor"]))).load()
+
+
+_READERS: dict[str, Callable[[Path], Tensor]] = {
+    ".zip": _read_zipped_array,
+    ".json": _read_mkultra,
+    ".mkusp": lambda path: _load_tensors(path)["tensor"],
+    ".mtjsp": _read_zipped_array,
+}

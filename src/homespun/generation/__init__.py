@@ -1,0 +1,1 @@
+"""The one generation loop, and the functions that give it prompts."""

@@ -1,0 +1,105 @@
+"""A model of one of the families, run by our own decoder."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from homespun.formats.checkpoint import write_checkpoint
+from homespun.formats.files import write_json
+from homespun.model.batch import Batch
+from homespun.model.build import build_decoder, build_head, stored_tensors
+from homespun.model.decoder import Cache
+from homespun.model.families import Family
+from homespun.model.network import Network, Site, with_mean_rows
+from homespun.model.weights import Weights
+from homespun.ops.layers import FloatWeight, LowRank, TokenTable, frozen
+from homespun.ops.reference import Ops
+
+
+class NativeNetwork(Network):
+    def __init__(self, family: Family, config: dict[str, Any], folder: Path, ops: Ops) -> None:
+        super().__init__()
+        self.config, self.names = config, family.names()
+        self.decoder = build_decoder(family, folder, ops)
+        self.weights = Weights(self.decoder)
+        spec = self.decoder.spec
+        self.vocabulary, self.context_length = spec.vocabulary, spec.context_length
+        self.embedding_scale, self.transposed = spec.embedding_scale, self.names.transposed
+        self.table_names = self.names.in_root(self.names.embedding), "lm_head"
+
+    @property
+    def tables(self) -> tuple[TokenTable, TokenTable]:
+        return self.decoder.embedding, self.decoder.head.table
+
+    def sites(self) -> list[Site]:
+        spec, sources = self.decoder.spec, self.weights.sources
+        return [
+            Site(
+                linear,
+                linear.weight.shape[1],
+                self.names.parts(spec, layer, name),
+                sources[f"{layer}.{name}"].read,
+            )
+            for layer, name, linear in self.decoder.linears()
+        ]
+
+    def forward(self, batch: Batch, cache: Cache | None = None) -> tuple[Tensor, Cache | None]:
+        hidden, cache = self.decoder(self.embed(batch.ids), batch, cache)
+        return self.decoder.head(hidden) if len(hidden) else torch.empty(0, self.vocabulary), cache
+
+    def loss(self, batch: Batch, recompute: bool = False) -> Tensor:
+        assert batch.targets is not None
+        hidden, _ = self.decoder(self.embed(batch.ids), batch, recompute=recompute)
+        return self.decoder.ops.score(hidden, self.decoder.head, batch.targets)
+
+    def new_cache(self, slots: int) -> Cache:
+        return self.decoder.new_cache(slots)
+
+    def grow(self, vocabulary: int) -> None:
+        bias = self.decoder.head.bias
+        for table in set(self.tables):
+            table.matrix.data = with_mean_rows(table.matrix, self.vocabulary, vocabulary)
+        grown = None if bias is None else with_mean_rows(bias, self.vocabulary, vocabulary)
+        self.vocabulary = vocabulary
+        self._replace_head(self.tables[1], grown)
+
+    def untie(self) -> None:
+        self._replace_head(TokenTable(frozen(self.tables[1].matrix.clone())), self.decoder.head.bias)
+
+    def _replace_head(self, table: TokenTable, bias: Tensor | None) -> None:
+        self.decoder.head = build_head(table, self.vocabulary, bias)
+        self.weights.adopt("head", self.decoder.head)
+
+    def merge(self) -> None:
+        def merged(read: Callable[[], Tensor], lora: LowRank) -> Tensor:
+            return lora.add_to(read())
+
+        for layer, name, linear in self.decoder.linears():
+            if linear.lora:
+                source = self.weights.sources[f"{layer}.{name}"]
+                source.read, linear.lora = partial(merged, source.read, linear.lora), None
+        for table in self.tables:
+            table.merge()
+        if self.weights.arithmetic:
+            self.weights.use(self.weights.arithmetic, backward=False)
+
+    def unfreeze(self, dtype: torch.dtype) -> None:
+        for name, holder in self.weights.holders.items():
+            source = self.weights.sources[name]
+            matrix = (
+                self.tables[1].matrix if name == "head" else nn.Parameter(source.read().float().contiguous())
+            )
+            holder.weight, source.read = FloatWeight(matrix, dtype), matrix.detach
+        self.float().requires_grad_()
+
+    def save(self, folder: Path, dtype: torch.dtype) -> None:
+        tensors = stored_tensors(self.decoder, self.names, lambda name: self.weights.sources[name].read())
+        write_checkpoint(folder, ((name, tensor.detach().to(dtype)) for name, tensor in tensors))
+        config = {key: value for key, value in self.config.items() if key not in ("torch_dtype", "auto_map")}
+        tied, type_name = self.tables[0] is self.tables[1], str(dtype).removeprefix("torch.")
+        changes = {"vocab_size": self.vocabulary, "tie_word_embeddings": tied, "dtype": type_name}
+        write_json(folder / "config.json", config | changes)

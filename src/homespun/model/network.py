@@ -1,0 +1,106 @@
+"""What training, scoring and generation need of a model, whether our decoder runs it or Transformers does."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from homespun.model.batch import Batch
+from homespun.model.naming import Part
+from homespun.ops.layers import TokenTable
+
+
+class Site(NamedTuple):
+    """A linear layer that can take a LoRA."""
+
+    holder: Any  # has the attribute `lora`
+    inputs: int
+    parts: list[Part]
+    read: Callable[[], Tensor]  # its matrix, [outputs, inputs]
+
+
+class Network(nn.Module, ABC):
+    vocabulary: int
+    context_length: int
+    embedding_scale: float
+    table_names: tuple[str, str]  # of the embedding and the head, as Transformers has them
+    product_type: torch.dtype  # where Transformers runs it
+    transposed: bool = False  # Transformers keeps its linear layers as [inputs, outputs]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.soft_prompt: nn.Parameter | None = None  # [rows, width], scaled like embedded tokens
+
+    @property
+    @abstractmethod
+    def tables(self) -> tuple[TokenTable, TokenTable]:
+        """The embedding's and the head's, which are one object if they are tied."""
+
+    @abstractmethod
+    def sites(self) -> list[Site]: ...
+
+    @abstractmethod
+    def forward(self, batch: Batch, cache: Any = None) -> tuple[Tensor, Any]:
+        """The logits of the scored rows, and the cache with the batch added."""
+
+    @abstractmethod
+    def loss(self, batch: Batch, recompute: bool = False) -> Tensor:
+        """The summed cross-entropy of the batch's targets."""
+
+    @abstractmethod
+    def new_cache(self, slots: int) -> Any: ...
+
+    @abstractmethod
+    def grow(self, vocabulary: int) -> None:
+        """Gives the tables more rows, which start at the mean of the others."""
+
+    @abstractmethod
+    def untie(self) -> None:
+        """Gives the head a table of its own."""
+
+    @abstractmethod
+    def merge(self) -> None:
+        """Moves LoRA and changed rows into the weights, adding in fp32."""
+
+    @abstractmethod
+    def unfreeze(self, dtype: torch.dtype) -> None:
+        """Makes every weight trainable, in fp32. Products are taken in `dtype`."""
+
+    @abstractmethod
+    def save(self, folder: Path, dtype: torch.dtype) -> None:
+        """Writes the weights and the config, as Transformers reads them."""
+
+    @property
+    def soft_length(self) -> int:
+        return 0 if self.soft_prompt is None else len(self.soft_prompt)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        x = self.tables[0](ids.clamp(min=0)) * self.embedding_scale
+        if self.soft_prompt is None:
+            return x
+        soft = ids < 0
+        return x.index_put(
+            (soft,), nn.functional.embedding(ids[soft] + len(self.soft_prompt), self.soft_prompt)
+        )
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
+
+    def fingerprint(self) -> str:
+        """Of a sample of the weights, rounded so that a copy in a wider type has the same."""
+        sites, digest = self.sites(), hashlib.sha256()
+        for matrix in [
+            self.tables[0].matrix,
+            *(site.read() for site in sites[:1] + sites[len(sites) // 2 :: 5][:3] + sites[-1:]),
+        ]:
+            digest.update(matrix.detach()[:256].bfloat16().contiguous().view(torch.int16).numpy().tobytes())
+        return digest.hexdigest()[:32]
+
+
+def with_mean_rows(table: Tensor, known: int, wanted: int) -> Tensor:
+    mean = table[:known].mean(dim=0, dtype=torch.float32).to(table.dtype)
+    return torch.cat([table[:known], mean.expand(wanted - known, *mean.shape)])

@@ -1,0 +1,89 @@
+"""Fits the passes through the model to the memory that there is."""
+
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from homespun.data.examples import Examples
+from homespun.data.packing import shared_length
+from homespun.errors import SettingsError
+from homespun.model.native import NativeNetwork
+from homespun.model.network import Network
+from homespun.settings import TrainSettings
+
+MICRO_BATCH = 512  # tokens; more are hardly faster
+FULL_MICRO_BATCH = 1024  # each pass also writes a gradient the size of the model
+OWN_FOR_EACH_SHARED = 10  # so that repeating a shared opening in each pass costs a tenth at most
+WORKING_BYTES = 100_000_000  # logits and other short-lived arrays
+MB = 2**20
+
+
+class Room(NamedTuple):
+    """How many tokens a pass can have."""
+
+    keeping: int  # with every layer's activations kept
+    recomputing: int
+
+
+def measure_room(network: Network, settings: TrainSettings, longest: int) -> Room:
+    """Call it with the weights and the optimizer in memory."""
+    if not isinstance(network, NativeNetwork):
+        if settings.recompute or settings.memory:
+            raise SettingsError(
+                "--recompute and --memory need our own decoder, and this model runs through Transformers."
+            )
+        return Room(sys.maxsize, sys.maxsize)
+    used, spec = psutil.Process().memory_info().rss, network.decoder.spec
+    budget = settings.memory or used + _free()
+    gradients = sum(parameter.nbytes for parameter in network.trainable().values())
+    spare = budget - used - gradients * (1.3 if settings.method == "full" else 1) - WORKING_BYTES
+
+    compact = network.weights.arithmetic and network.weights.arithmetic.precision == "int8"
+    qkv, up = (sum(spec.output_widths(0, name)) for name in ("qkv", "up"))
+    norms = (
+        2 * spec.width * (1 + 2 * (settings.method == "full") + 2 * spec.output_norms)
+        + 3 * qkv * spec.head_norms
+    )
+    layer = 1.1 * (
+        4 * (norms + qkv + spec.input_width(0, "out") + 7 * settings.rank) + (2 if compact else 4) * up
+    )
+    redone = 4 * spec.width * spec.layers + 3 * layer
+    room = Room(int(spare / (layer * (spec.layers + 2))), int(spare / redone))
+    if settings.memory and room.recomputing < longest:
+        needed = budget - spare + longest * redone
+        raise SettingsError(
+            f"Training needs about {needed / MB:,.0f} MB here, and --memory allows {budget / MB:,.0f} MB. "
+            "Allow more, or lower --max-length."
+        )
+    return room
+
+
+def choose_micro_batch(network: Network, examples: Examples, settings: TrainSettings, room: Room) -> int:
+    if not isinstance(network, NativeNetwork):
+        return 1  # Transformers is given one example at a time in any case
+    some = list(examples.select(slice(None, None, max(1, len(examples) // 64))))
+    shared = network.soft_length + (shared_length(some) if len(some) > 1 else 0)
+    usual = FULL_MICRO_BATCH if settings.method == "full" else MICRO_BATCH
+    wanted = max(usual, (1 + OWN_FOR_EACH_SHARED) * shared if shared > usual / OWN_FOR_EACH_SHARED else 0)
+    return max(1, min(wanted, room.recomputing if settings.recompute else room.keeping))
+
+
+def peak_memory_mb() -> float:
+    """The most that this process has held."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset / MB
+    if sys.platform == "linux":  # getrusage would count the parent's peak too
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / MB
+
+
+def _free() -> int:
+    """A container may be allowed less than the machine has."""
+    free, limit = psutil.virtual_memory().available, Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and (allowed := limit.read_text().strip()).isdigit():
+        free = min(free, int(allowed) - psutil.Process().memory_info().rss)
+    return int(0.9 * free)

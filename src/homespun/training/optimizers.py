@@ -1,0 +1,82 @@
+"""Optimizers whose whole state is a table of named tensors. torch's classes would import its compiler, for seconds."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from homespun.settings import TrainSettings
+
+
+class Optimizer(ABC):
+    def __init__(self, parameters: dict[str, nn.Parameter], settings: TrainSettings) -> None:
+        self.parameters, self.settings = parameters, settings
+        self.state = {
+            f"{kind}/{name}": tensor
+            for name, parameter in parameters.items()
+            for kind, tensor in self._new_state(parameter.detach()).items()
+        }
+
+    @torch.no_grad()
+    def update(self, step: int, rate: float) -> None:
+        """`step` counts from 1. Norms and biases do not decay."""
+        live = {name: parameter for name, parameter in self.parameters.items() if parameter.grad is not None}
+        if decay := self.settings.weight_decay:
+            for parameter in live.values():
+                parameter.mul_(1 - rate * decay * (parameter.ndim > 1))
+        self._update(live, step, rate)
+
+    @abstractmethod
+    def _new_state(self, parameter: Tensor) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def _update(self, live: dict[str, nn.Parameter], step: int, rate: float) -> None: ...
+
+
+class AdamW(Optimizer):
+    def _new_state(self, parameter: Tensor) -> dict[str, Tensor]:
+        return {"mean": torch.zeros_like(parameter), "square": torch.zeros_like(parameter)}
+
+    def _update(self, live: dict[str, nn.Parameter], step: int, rate: float) -> None:
+        gradients = [parameter.grad for parameter in live.values() if parameter.grad is not None]
+        means, squares = ([self.state[f"{kind}/{name}"] for name in live] for kind in ("mean", "square"))
+        beta1, beta2 = self.settings.betas
+        adamw(
+            list(live.values()), gradients, means, squares, [], [torch.tensor(step - 1.0) for _ in live],
+            fused=True, amsgrad=False, beta1=beta1, beta2=beta2, lr=rate, weight_decay=0.0, eps=1e-8, maximize=False,
+        )  # fmt: skip
+
+
+class Adafactor(Optimizer):
+    """Shazeer and Stern (2018), with the rate from outside. A matrix keeps only its rows' and columns' mean squares."""
+
+    def _new_state(self, parameter: Tensor) -> dict[str, Tensor]:
+        state = {"mean": torch.zeros_like(parameter)} if self.settings.momentum else {}
+        if parameter.ndim == 1:
+            return state | {"square": torch.zeros_like(parameter)}
+        return state | {"rows": torch.zeros(len(parameter), 1), "columns": torch.zeros(parameter[0].numel())}
+
+    def _update(self, live: dict[str, nn.Parameter], step: int, rate: float) -> None:
+        news = step**-self.settings.decay_rate
+        for name, parameter in live.items():
+            assert parameter.grad is not None
+            if parameter.ndim == 1:
+                change = (
+                    parameter.grad
+                    * self.state[f"square/{name}"].lerp_(parameter.grad**2 + 1e-30, news).rsqrt()
+                )
+            else:
+                gradient = parameter.grad.flatten(1)
+                squares = [gradient.norm(dim=axis).square() / gradient.shape[axis] + 1e-30 for axis in (1, 0)]
+                rows = self.state[f"rows/{name}"].lerp_(squares[0][:, None], news)
+                columns = self.state[f"columns/{name}"].lerp_(squares[1], news)
+                change = gradient.mul_((rows / rows.mean()).rsqrt()).mul_(columns.rsqrt()).view_as(parameter)
+            change /= (change.norm() / change.numel() ** 0.5).clamp(min=1)
+            change *= rate
+            if self.settings.momentum:
+                change = self.state[f"mean/{name}"].lerp_(change, 1 - self.settings.momentum)
+            parameter -= change
+
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW, "adafactor": Adafactor}

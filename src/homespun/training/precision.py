@@ -1,0 +1,157 @@
+"""`--precision auto`: the fastest arithmetic whose gradient agrees with fp32's on the user's own data."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from homespun.callbacks import Callbacks, track
+from homespun.data.examples import Examples
+from homespun.data.packing import pack
+from homespun.data.samples import Example
+from homespun.loading.precision import arithmetic_for
+from homespun.model.batch import Batch
+from homespun.model.native import NativeNetwork
+from homespun.model.network import Network
+from homespun.model.weights import Arithmetic
+from homespun.ops.cpu import memory, probe, processor
+
+ACCEPTED = (
+    0.993  # the least cosine on a sample; there is a margin, since another sample must still reach 0.99
+)
+AIMED_AT = 0.997  # when matrices are moved to fp32
+MOST_IN_FP32 = 0.8  # the share of weights beyond which nothing is gained
+SMALLEST_MODEL = 5_000_000  # weights; with fewer, the products are not where time goes
+CHECK_TOKENS, CALIBRATION_TOKENS, CROP = 256, 384, 128
+CHECK_EVERY = 150_000  # tokens
+
+
+class AutoPrecision:
+    def __init__(self, network: NativeNetwork, examples: Examples, seed: int, callbacks: Callbacks) -> None:
+        self.network, self.weights = network, network.weights
+        self.examples, self.seed, self.callbacks = examples, seed, callbacks
+
+    def choose(self) -> float | None:
+        """Puts the weights in their arithmetic. Returns the gradient's cosine against fp32, unless it is fp32."""
+        worthwhile = probe.speedups() if sum(self.weights.sizes.values()) >= SMALLEST_MODEL else {}
+        for precision in worthwhile:
+            calibration, batch = self._samples(0)
+            wanted = self._exact_gradient(batch)
+            self._use(arithmetic_for(self.network, precision, calibration))
+            if cosine := self._settle(batch, wanted):
+                return cosine
+        self._use(Arithmetic("fp32"))
+        return None
+
+    def check_again(self, step: int) -> float | None:
+        """Training moves the activations, so a failure is first answered with a new calibration."""
+        before = self.weights.arithmetic
+        assert before
+        calibration, batch = self._samples(step)
+        wanted = self._exact_gradient(batch)
+        if (cosine := _cosine(self._gradient(batch), wanted)) >= ACCEPTED or not wanted.any():
+            return cosine
+        self._use(
+            replace(
+                arithmetic_for(self.network, before.precision, calibration), kept_in_fp32=before.kept_in_fp32
+            )
+        )
+        if not (settled := self._settle(batch, wanted)):
+            self._use(Arithmetic("fp32"))
+        self.callbacks.on_message(
+            f"The gradient's cosine had fallen to {cosine:.4f}. {describe(self.network, self.weights.arithmetic, settled)}"
+        )
+        return settled
+
+    def _settle(self, batch: Batch, wanted: Tensor) -> float | None:
+        """Moves the groups of matrices that do most harm for their size to fp32, until the gradient agrees."""
+        if (cosine := _cosine(self._gradient(batch), wanted)) >= ACCEPTED:
+            return cosine
+        arithmetic, sizes = self.weights.arithmetic, self.weights.sizes
+        assert arithmetic
+        harm = {}
+        for group in track(self._groups(), "Finding what needs fp32", self.callbacks):
+            with self.weights.exact(sizes.keys() - group):
+                harm[group] = (1 - _cosine(self._gradient(batch), wanted)) / sum(
+                    sizes[name] for name in group
+                )
+        kept = arithmetic.kept_in_fp32
+        for group in sorted(harm, key=harm.__getitem__, reverse=True):
+            kept |= group
+            if sum(sizes[name] for name in kept) > MOST_IN_FP32 * sum(sizes.values()):
+                return None
+            with self.weights.exact(kept):
+                cosine = _cosine(self._gradient(batch), wanted)
+            if cosine >= AIMED_AT:
+                self._use(replace(arithmetic, kept_in_fp32=kept))
+                return cosine
+        return None
+
+    def _groups(self) -> list[frozenset[str]]:
+        """Each kind of matrix in each third of the layers, and the head."""
+        layers, groups = self.network.decoder.spec.layers, defaultdict(set, {("head", 0): {"head"}})
+        for layer, name, _ in self.network.decoder.linears():
+            groups[name, 3 * layer // layers].add(f"{layer}.{name}")
+        return [frozenset(group) for group in groups.values()]
+
+    def _samples(self, step: int) -> tuple[list[Example], Batch]:
+        crops = sample_crops(self.examples, self.network.soft_length, [self.seed, step])
+        return take(crops, CALIBRATION_TOKENS), pack(take(crops, CHECK_TOKENS))
+
+    def _use(self, arithmetic: Arithmetic) -> None:
+        self.weights.use(arithmetic, True, self.callbacks)
+
+    def _exact_gradient(self, batch: Batch) -> Tensor:
+        memory.release()
+        with self.weights.exact():
+            gradient = self._gradient(batch)
+        memory.release()
+        return gradient
+
+    def _gradient(self, batch: Batch) -> Tensor:
+        parameters = list(self.network.trainable().values())
+        return torch.cat(
+            [part.flatten() for part in torch.autograd.grad(self.network.loss(batch), parameters)]
+        )
+
+
+def sample_crops(examples: Examples, soft_length: int, seed: Sequence[int]) -> Iterator[Example]:
+    """Short pieces of random examples, without end. Each keeps its opening and some of its targets."""
+    random = np.random.default_rng(seed)
+    while True:
+        example = examples[int(random.integers(len(examples)))]
+        stop = min(len(example.ids), max(CROP, example.first_target + CROP // 2))
+        kept = np.r_[:stop] if stop <= CROP else np.r_[: CROP // 4, stop - CROP * 3 // 4 : stop]
+        yield Example(example.ids[kept], example.trained[kept]).after_soft_prompt(soft_length)
+
+
+def take(crops: Iterator[Example], tokens: int) -> list[Example]:
+    taken = [next(crops)]
+    while sum(np.count_nonzero(crop.ids >= 0) for crop in taken) < tokens - CROP // 4:
+        taken.append(next(crops))
+    return taken
+
+
+def describe(network: Network, arithmetic: Arithmetic | None, cosine: float | None) -> str:
+    assert arithmetic
+    text = f"Precision: {arithmetic.precision}" + f" ({processor.DESCRIPTION})" * (
+        arithmetic.precision == "int8"
+    )
+    if arithmetic.kept_in_fp32 and isinstance(network, NativeNetwork):
+        sizes = network.weights.sizes
+        text += f", with {sum(sizes[name] for name in arithmetic.kept_in_fp32) / sum(sizes.values()):.0%} of the weights in fp32"
+    return text + (f"; gradient cosine against fp32 {cosine:.4f}." if cosine else ".")
+
+
+def _cosine(got: Tensor, wanted: Tensor) -> float:
+    pieces = zip(
+        got.split(2**16), wanted.split(2**16), strict=True
+    )  # one long fp32 sum would lose the last digits
+    pairs = (torch.stack(pair).double() for pair in pieces)
+    products = torch.stack([pair @ pair.T for pair in pairs]).sum(dim=0)
+    cosine = (products[0, 1] / products.diagonal().prod().sqrt()).item()
+    return cosine if math.isfinite(cosine) else 0.0

@@ -1,0 +1,139 @@
+"""The folder that a run writes: who may use it, its checkpoints and its metrics."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+
+from homespun.callbacks import Callbacks, Step
+from homespun.errors import RunError
+from homespun.formats.files import read_text, write_bytes
+from homespun.formats.record import RECORD, Record
+from homespun.settings import DataSettings, HubSettings, TrainSettings, flag
+from homespun.training.state import State
+
+LOCK = ".lock"
+# These change how long a run is, what it costs or what it shows. The data's are covered by its fingerprint.
+_MAY_CHANGE = {
+    *("epochs", "steps", "patience", "memory", "micro_batch", "recompute", "device", "dtype"),
+    *("eval", "eval_every", "save_every", "keep", "samples", "log_to"),
+    *("adapter", "tokenizer", "chat_template", "system", "trust_remote_code"),
+    *HubSettings.model_fields,
+    *DataSettings.model_fields,
+}
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self._metrics = path, path / "metrics.jsonl"
+        if path.exists() and not path.is_dir():
+            raise RunError(f"--out {path} is a file. Give a folder.")
+        # A merged export has a record too, but is no run.
+        self.stored = Record.read(path) if (path / "checkpoints").is_dir() else None
+        leftovers = {LOCK, "checkpoints", f".{RECORD}.partial", ".DS_Store"}
+        if (
+            not self.stored
+            and path.exists()
+            and ({item.name for item in path.iterdir()} - leftovers or any(path.glob("checkpoints/*")))
+        ):
+            raise RunError(
+                f"{path} is not empty, and is not a run that can be resumed. Choose another --out."
+            )
+
+    @property
+    def checkpoints(self) -> list[Path]:
+        """The newest first."""
+        return sorted(self.path.glob("checkpoints/step-*.safetensors"), reverse=True)
+
+    @property
+    def has_progress(self) -> bool:
+        """Until it has, a mistaken first try is simply replaced."""
+        trained = any(path != self._checkpoint(0) for path in self.checkpoints)
+        return bool(self.stored) and (trained or any(self.path.glob("*.safetensors")))
+
+    def difference(self, record: Record) -> str | None:
+        if not (stored := self.stored):
+            return None
+        if stored.base.fingerprint != record.base.fingerprint or stored.continues != record.continues:
+            return f"another model ({stored.continues or stored.base.name})"
+        defaults = TrainSettings().model_dump(mode="json")
+        for name in sorted(record.settings.keys() - _MAY_CHANGE):
+            if (was := stored.settings.get(name, defaults[name])) != record.settings[name]:
+                return f"{flag(name)} {'left out' if was is None else json.dumps(was)}"
+        return "other data, or with another template or length limit" if stored.data != record.data else None
+
+    @contextmanager
+    def claim(self, record: Record) -> Iterator[None]:
+        self._refuse_another_run(record)
+        try:
+            (self.path / "checkpoints").mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(self.path / LOCK).acquire(timeout=0)
+        except filelock.Timeout:
+            raise RunError(f"Another run is writing to {self.path} just now.") from None
+        except OSError as error:
+            raise RunError(f"Cannot write to {self.path}: {error.strerror}.") from error
+        with lock:
+            self.stored = Record.read(self.path)  # another run may have come and gone
+            self._refuse_another_run(record)
+            if not self.stored or self.difference(record):
+                self._checkpoint(0).unlink(missing_ok=True)
+                record.write(self.path)
+            for leftover in [*self.path.glob("checkpoints/.*"), *self.path.glob(".*.partial")]:
+                leftover.unlink()
+            yield
+
+    def _refuse_another_run(self, record: Record) -> None:
+        if self.has_progress and (difference := self.difference(record)):
+            raise RunError(
+                f"{self.path} holds a run that was trained on or with {difference}. Choose another --out, or remove it."
+            )
+
+    def resume(self, state: State, callbacks: Callbacks) -> bool:
+        for path in self.checkpoints:
+            try:
+                state.read(path)
+            except RunError as error:
+                callbacks.on_warning(f"{error} Looking for an earlier checkpoint.")
+                continue
+            return True
+        if self.has_progress:
+            raise RunError(
+                f"{self.path} has no checkpoint to resume from. To train on from its weights, give it as the model, with another --out."
+            )
+        return False
+
+    def save(self, state: State, keep: int) -> Path:
+        state.write(path := self._checkpoint(state.progress.step))
+        earlier = [other for other in self.checkpoints if other < path and other != self._checkpoint(0)]
+        for other in set(self.checkpoints) - {path, *earlier[: keep - 1]}:
+            other.unlink()
+        return path
+
+    def read_history(self, steps: int) -> list[Step]:
+        """What was logged after the checkpoint is about to be done again, and is dropped."""
+        lines = read_text(self._metrics, RunError).split("\n")[:-1][:steps] if self._metrics.exists() else []
+        try:
+            history = [Step(**json.loads(line)) for line in lines]
+        except (ValueError, TypeError) as error:
+            raise RunError(
+                f"{self._metrics} is damaged: {error}. Remove it to go on without the earlier metrics."
+            ) from None
+        history = [step for step in history if step.step <= steps]
+        write_bytes(self._metrics, "".join(map(_line, history)).encode())
+        return history
+
+    def log(self, step: Step) -> None:
+        try:
+            with self._metrics.open("a", encoding="utf-8") as file:
+                file.write(_line(step))
+        except OSError as error:
+            raise RunError(f"Cannot write {self._metrics}: {error.strerror}.") from error
+
+    def _checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:09}.safetensors"
+
+
+def _line(step: Step) -> str:
+    return json.dumps({name: value for name, value in step._asdict().items() if value is not None}) + "\n"

@@ -1,0 +1,98 @@
+"""Makes a model ready for a method: its new tokens, its trainable parameters and its learning rate."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from homespun.callbacks import Callbacks
+from homespun.data.examples import Examples
+from homespun.errors import SettingsError
+from homespun.loading.blueprint import Blueprint
+from homespun.loading.model import Model
+from homespun.methods.adapting import attach
+from homespun.methods.lora import new_lora
+from homespun.methods.soft_prompt import embedding_size, new_soft_prompt
+from homespun.methods.tokens import find_untrained, train_rows
+from homespun.model.weights import FLOAT_TYPES
+from homespun.settings import TrainSettings, flag
+from homespun.text.template import ChatTemplate
+
+LORA_RATE, FULL_RATE, SCRATCH_RATE = 5e-4, 5e-5, 1e-3
+SOFT_RATE = 0.3  # times the size of an embedding's entries
+_SHAPE_SETTINGS = ("rank", "alpha", "targets", "soft_tokens", "soft_text", "soft_ids", "soft_init")
+
+
+def settle_method(blueprint: Blueprint, settings: TrainSettings) -> TrainSettings:
+    """An adapter that is trained further keeps its method and its shape."""
+    settings = TrainSettings.of(settings, {"keep_best": True} if settings.patience else None)
+    if not (adapter := blueprint.adapter):
+        return settings
+    if given := [name for name in _SHAPE_SETTINGS if name in settings.model_fields_set]:
+        raise SettingsError(
+            f"{adapter.origin} keeps its own shape when it is trained further. Leave out {flag(given[0])}."
+        )
+    allowed = [adapter.method, "full"] if adapter.method == "lora" else [adapter.method]
+    if "method" in settings.model_fields_set and settings.method not in allowed:
+        raise SettingsError(
+            f"{adapter.origin} can be trained further with --method {' or '.join(allowed)}, but not {settings.method}."
+        )
+    if "dropout" in settings.model_fields_set:
+        adapter.dropout = settings.dropout
+    return TrainSettings.of({"method": adapter.method}, settings)
+
+
+def add_tokens(blueprint: Blueprint, wanted: tuple[str, ...], chat_template: str | None) -> None:
+    """The user's, and the special ones that the tokenizer lacks: an end token, and ChatML's markers."""
+    prompting = blueprint.prompting
+    tokenizer, known = prompting.tokenizer, len(prompting.tokenizer)
+    if "eos_token" not in tokenizer.special:
+        tokenizer.config["eos_token"] = "<|endoftext|>"
+    special = [
+        tokenizer.special["eos_token"],
+        *(("<|im_start|>", "<|im_end|>") if chat_template == "chatml" else ()),
+    ]
+    tokenizer.add([token for token in special if tokenizer.backend.token_to_id(token) is None], special=True)
+    tokenizer.add(wanted)
+    if len(tokenizer) > known and prompting.template:
+        blueprint.prompting = replace(prompting, template=ChatTemplate(prompting.template.source, tokenizer))
+
+
+def make_trainable(
+    model: Model, examples: Examples, known_tokens: int, settings: TrainSettings, callbacks: Callbacks
+) -> None:
+    """`known_tokens` is how many the model was trained with. The rows of any others are trained too."""
+    network, tokenizer = model.module, model.tokenizer
+    if settings.method == "full":
+        model.merge()
+        network.unfreeze(FLOAT_TYPES["fp32" if settings.precision == "auto" else settings.precision])
+        return
+    if not model.blueprint.adapter and settings.method == "lora":
+        attach(
+            network,
+            replace(
+                new_lora(network, settings.targets, settings.rank, settings.alpha, settings.seed),
+                dropout=settings.dropout,
+            ),
+        )
+    elif not model.blueprint.adapter:
+        attach(network, new_soft_prompt(network, tokenizer, settings))
+
+    some = examples.select(slice(None, None, max(1, len(examples) // 200)))
+    used = set(np.unique(np.concatenate([example.ids for example in some])).tolist())
+    markers = {
+        token
+        for token in tokenizer.backend.get_added_tokens_decoder()
+        if token in used and token < known_tokens
+    }
+    if untrained := find_untrained(network, markers - set(network.tables[0].changed.tolist())):
+        names = ", ".join(map(tokenizer.backend.id_to_token, untrained))
+        callbacks.on_message(f"The base has never learnt {names}, so the rows for that are trained too.")
+    train_rows(network, [*untrained, *range(known_tokens, len(tokenizer))])
+
+
+def peak_rate(model: Model, settings: TrainSettings) -> float:
+    if settings.method == "soft-prompt":
+        return settings.lr or float(f"{SOFT_RATE * embedding_size(model.module):.1g}")
+    return settings.lr or (
+        SCRATCH_RATE if settings.from_scratch else FULL_RATE if settings.method == "full" else LORA_RATE
+    )
