@@ -9,7 +9,17 @@ from homespun.ops.cpu.memory import NO_VECTOR
 from homespun.ops.cpu.ops import CpuOps
 from homespun.ops.cpu.quantize import Conditioning
 from homespun.ops.cpu.sweep import sweep
-from homespun.ops.layers import FloatWeight, Head, Linear, LowRank, Nonlinearity, Norm, StreamedWeight, frozen
+from homespun.ops.layers import (
+    FloatWeight,
+    Head,
+    Linear,
+    LowRank,
+    Nonlinearity,
+    Norm,
+    StreamedWeight,
+    TokenTable,
+    frozen,
+)
 from homespun.ops.layout import Attention, LayerCache, Layout, Rotation, Segment
 from homespun.ops.reference import Ops
 
@@ -150,13 +160,12 @@ def rotation_of(layout, half):
         (Attention(9, 3, 64, 0.125), 32),
         (Attention(2, 2, 16, 0.7, 20), 4),
         (Attention(5, 1, 112, 0.1, 120), 0),
+        (Attention(6, 2, 16, 0.3, slopes=(0.5, 0.25, 0.1, 0.05, 0.01, 0.002)), 0),
     ],
 )
 def test_attend(layout, shape, half):
     layout = Layout(tuple(LAYOUTS[layout]))
-    qkv = torch.randn(
-        len(layout.slots), (shape.heads + 2 * shape.kv_heads) * shape.head_size, requires_grad=True
-    )
+    qkv = torch.randn(len(layout.slots), (shape.heads + 2 * shape.kv_heads) * shape.head_size, requires_grad=True)
     rotation = rotation_of(layout, half)
     assert_same_op(lambda ops: ops.attend(qkv, shape, layout, rotation, None)[0], [qkv])
 
@@ -176,14 +185,25 @@ def test_attend_with_a_cache():
 def test_score(tokens, vocabulary, int8):
     matrix = frozen(F.pad(torch.randn(vocabulary, 32) / 2 + 3, (0, 0, 0, -vocabulary % 16)))
     hidden, targets = torch.randn(tokens, 32, requires_grad=True), torch.randint(vocabulary, (tokens,))
-    exact, head = (Head(matrix, vocabulary, FloatWeight(matrix)) for _ in range(2))
+    table, bias = TokenTable(matrix), torch.randn(len(matrix))
+    table.changed, table.change = (
+        targets[:3].unique(),
+        torch.nn.Parameter(torch.randn(len(targets[:3].unique()), 32) / 4),
+    )
+    exact, head = (Head(table, vocabulary, FloatWeight(matrix), bias) for _ in range(2))
     if int8:
         head.weight = calibrated(matrix, torch.randn(64, 32), centred=True)
         assert error(head(hidden), exact(hidden)) < 0.02
     assert_same_op(
         lambda ops: ops.score(hidden, head, targets),
-        [hidden],
+        [hidden, table.change],
         tolerance=0.02 if int8 else 5e-5,
-        reference=lambda ops: F.cross_entropy(hidden @ matrix[:vocabulary].T, targets, reduction="none"),
+        reference=lambda ops: F.cross_entropy(
+            (hidden @ matrix.index_add(0, table.changed, table.change).T + bias)[:, :vocabulary],
+            targets,
+            reduction="sum",
+        ),
     )
-    assert_same_op(lambda ops: ops.score(hidden, exact, targets), [hidden], tolerance=5e-5)
+    trained = [hidden, matrix.requires_grad_(), exact.bias.requires_grad_()]
+    table.change = None
+    assert_same_op(lambda ops: ops.score(hidden, exact, targets), trained, tolerance=5e-5)

@@ -60,7 +60,8 @@ def _write_merged(model: Model, out: Path, settings: ExportSettings, callbacks: 
         error = (written.logits(trial).log_softmax(dim=1) - tuned).norm()
         if effect and error > (1 - LEAST_EFFECT) * effect and settings.dtype != "fp32":
             callbacks.on_warning(
-                f"Rounding to {settings.dtype} moves the logits by {error / effect:.0%} of what tuning did. --dtype fp32 keeps it all."
+                f"Rounding to {settings.dtype} moves the logits by {error / effect:.0%} of what tuning did. "
+                "--dtype fp32 keeps it all."
             )
         if out.exists():
             out.rmdir()
@@ -86,8 +87,6 @@ def _write_soft_prompt(model: Model, out: Path, settings: ExportSettings) -> Non
         )
     else:
         progress = (
-            {"step": record.result["steps"], "loss": record.result["train_loss"]}
-            if record and record.result
-            else {}
+            {"step": record.result["steps"], "loss": record.result["train_loss"]} if record and record.result else {}
         )
         soft_prompts.write_mkultra(out, rows, name, settings.description, **progress)

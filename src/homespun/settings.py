@@ -48,9 +48,7 @@ def _as_table(given: Any) -> Any:
 
 
 class Settings(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     @classmethod
     def of(cls, *layers: "Settings | dict[str, Any] | None") -> Self:
@@ -58,9 +56,7 @@ class Settings(pydantic.BaseModel):
         values: dict[str, Any] = {}
         for layer in filter(None, layers):
             if isinstance(layer, Settings):
-                layer = {
-                    name: getattr(layer, name) for name in layer.model_fields_set & cls.model_fields.keys()
-                }
+                layer = {name: getattr(layer, name) for name in layer.model_fields_set & cls.model_fields.keys()}
             if any(layer.get(name) is not None for name in ("epochs", "steps")):  # two ways to say one thing
                 values = {name: value for name, value in values.items() if name not in ("epochs", "steps")}
             values |= layer
@@ -102,9 +98,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
     try:
         text = path.read_text("utf-8-sig")
-        content = (
-            yaml.safe_load(text) or {} if path.suffix.lower() in (".yaml", ".yml") else tomllib.loads(text)
-        )
+        content = yaml.safe_load(text) or {} if path.suffix.lower() in (".yaml", ".yml") else tomllib.loads(text)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise SettingsError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
     if not isinstance(content, dict):

@@ -23,16 +23,12 @@ Model = Annotated[str, Parameter(help="A hub name, a model folder, or a folder t
 Data = Annotated[str, Parameter(help="Files, folders or hub data sets.", required=True)]
 Quiet = Annotated[
     bool,
-    Parameter(
-        help="Show no progress, only warnings and errors.", negative=(), group=MAIN, show_default=False
-    ),
+    Parameter(help="Show no progress, only warnings and errors.", negative=(), group=MAIN, show_default=False),
 ]
 Json = Annotated[
     bool, Parameter(help="Print the result as one JSON object.", negative=(), group=MAIN, show_default=False)
 ]
-Config = Annotated[
-    Path | None, Parameter(help="A TOML or YAML file of settings. Flags win over it.", group=MAIN)
-]
+Config = Annotated[Path | None, Parameter(help="A TOML or YAML file of settings. Flags win over it.", group=MAIN)]
 
 
 @app.command(sort_key=1)
@@ -42,7 +38,7 @@ def train(
     config: Config = None, quiet: Quiet = False, json: Json = False, **flags: Any,
 ) -> None:  # fmt: skip
     """Tune a model on your data. The same command again resumes."""
-    chosen = settings.TrainSettings.of(config and settings.read_config(config), flags)
+    chosen = settings.TrainSettings.of(_from_file(config), flags)
     try:
         with display.Display(quiet) as shown:
             result = homespun.train(model, data, out, chosen, callbacks=shown)
@@ -66,9 +62,7 @@ def data(
     **flags: Any,
 ) -> None:
     """Show what would be trained on: counts, lengths, and examples with their targets marked."""
-    chosen = settings.PreviewSettings.of(
-        config and settings.TrainSettings.of(settings.read_config(config)), flags
-    )
+    chosen = settings.PreviewSettings.of(settings.TrainSettings.of(_from_file(config)), flags)
     with display.Display(quiet) as shown:
         result = homespun.preview(model, data, chosen, callbacks=shown)
     if json:
@@ -109,9 +103,7 @@ def generate(
     if json:
         _print_json(dataclasses.asdict(result))
     else:
-        display.show_text(
-            "\n".join(f"--- {number} ---\n{one.text}\n" for number, one in enumerate(result.outputs, 1))
-        )
+        display.show_text("\n".join(f"--- {number} ---\n{one.text}\n" for number, one in enumerate(result.outputs, 1)))
 
 
 @app.command(sort_key=5)
@@ -147,6 +139,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # as after `| head`; Python would complain again while it flushes
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
+
+
+def _from_file(config: Path | None) -> dict[str, Any]:
+    return settings.read_config(config) if config else {}
 
 
 def _read_prompt(raw: bool) -> str:

@@ -46,9 +46,7 @@ class Display(Callbacks):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         if self._tasks and self._drawn:
             self._bars.stop()
 
@@ -65,11 +63,7 @@ class Display(Callbacks):
     def on_step(self, step: Step, total: int) -> None:
         self._loss = step.loss if self._first is None else 0.8 * self._loss + 0.2 * step.loss
         started, first = self._first = self._first or (time.monotonic(), step.step)
-        pace = (
-            (time.monotonic() - started) / (step.step - first)
-            if step.step > first
-            else step.seconds / step.step
-        )
+        pace = (time.monotonic() - started) / (step.step - first) if step.step > first else step.seconds / step.step
         speed = f"{step.tokens / step.seconds:,.0f} tokens/s"
         left = _duration(pace * (total - step.step))
         self._show(

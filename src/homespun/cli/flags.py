@@ -14,7 +14,7 @@ from homespun.settings import DataSettings, HubSettings, ModelSettings, Settings
 Command = TypeVar("Command", bound=Callable[..., None])
 
 MAIN = Group("Options", sort_key=0)
-_GROUPS = {
+_GROUPS: dict[type[Settings], Group] = {
     HubSettings: Group("Hub", sort_key=3),
     ModelSettings: Group("Model", sort_key=2),
     DataSettings: Group("Data", sort_key=1),

@@ -16,9 +16,7 @@ class Marked(NamedTuple):
     cut: bool = False
 
 
-def mark_answers(
-    chat: Chat, template: ChatTemplate, system: str | None, eos: str, longest: int
-) -> list[Marked]:
+def mark_answers(chat: Chat, template: ChatTemplate, system: str | None, eos: str, longest: int) -> list[Marked]:
     """Each answer follows exactly the text that generation would be given for it.
 
     That makes one text, unless the template rewrites earlier turns; then a new one starts wherever it does.
@@ -26,9 +24,7 @@ def mark_answers(
     """
     messages, tools = template.adapt(chat.messages, chat.tools, system)
     end = template.end_of_turn or eos
-    messages = [
-        message | {"content": message["content"].removesuffix(end).removesuffix(eos)} for message in messages
-    ]
+    messages = [message | {"content": message["content"].removesuffix(end).removesuffix(eos)} for message in messages]
     marked: list[Marked] = []
     for index, message in enumerate(messages):
         if message["role"] != "assistant" or message.get("weight") == 0 or not index:

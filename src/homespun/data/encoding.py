@@ -30,9 +30,7 @@ class Encoder:
         self.tokenizer, self.system, self.vocabulary = prompting.tokenizer, prompting.system, vocabulary
         self.length = settings.max_length or min(room, DEFAULT_LENGTH)
         self.window = settings.max_length or min(room, DEFAULT_WINDOW)
-        self.repair: Callable[[str], str] = (
-            import_extra("ftfy", "data").fix_text if settings.fix_text else str
-        )
+        self.repair: Callable[[str], str] = import_extra("ftfy", "data").fix_text if settings.fix_text else str
         self.template = prompting.template
         self.has_chats = False
         self.empty = self.too_long = self.truncated = 0
@@ -70,15 +68,13 @@ class Encoder:
     def _chats(self, chats: list[Chat]) -> Iterator[Example]:
         self.has_chats = True
         self.template = self.template or ChatTemplate.choose(chats[0].fallback, self.tokenizer)
-        eos, marked = self.tokenizer.backend.id_to_token(self.tokenizer.end), []
+        eos, marked = self.tokenizer.spelling(self.tokenizer.end), []
         for chat in chats:
             messages = [message | {"content": self.repair(message["content"])} for message in chat.messages]
             asked = any(message["content"].strip() for message in messages if message["role"] != "assistant")
             longest = CHARACTERS_PER_TOKEN * self.length
             try:
-                found = mark_answers(
-                    chat._replace(messages=messages), self.template, self.system, eos, longest
-                )
+                found = mark_answers(chat._replace(messages=messages), self.template, self.system, eos, longest)
                 for one in found:
                     check_unicode(one.text)
             except DataError as error:
@@ -89,9 +85,7 @@ class Encoder:
                 self.too_long += 1
             else:
                 self.empty += 1
-        for one, located in zip(
-            marked, self.tokenizer.encode_located([one.text for one in marked]), strict=True
-        ):
+        for one, located in zip(marked, self.tokenizer.encode_located([one.text for one in marked]), strict=True):
             yield from self._fitted(to_example(one, *located, self.tokenizer), one.cut)
 
     def _tokenized(self, examples: list[Example]) -> Iterator[Example]:
@@ -110,7 +104,8 @@ class Encoder:
         if ids.min() < 0 or ids.max() >= self.vocabulary:
             wrong = ids.min() if ids.min() < 0 else ids.max()
             raise DataError(
-                f"The data holds token {wrong}, but the model has {self.vocabulary:,} tokens. Is the tokenizer another model's?"
+                f"The data holds token {wrong}, but the model has {self.vocabulary:,} tokens. "
+                "Is the tokenizer another model's?"
             )
         self.truncated += cut
         stop = len(ids) - int(trained[::-1].argmax())

@@ -35,6 +35,10 @@ class Examples:
     def select(self, which: np.ndarray | slice) -> "Examples":
         return Examples(self.tokens, self.index[which])
 
+    def spread(self, count: int) -> "Examples":
+        """Up to `count`, evenly spaced, since files are often sorted."""
+        return self.select(np.linspace(0, len(self), min(count, len(self)), endpoint=False).astype(int))
+
     @property
     def lengths(self) -> np.ndarray:
         return self.index["length"]
@@ -68,6 +72,6 @@ def write_examples(examples: Iterable[Example], file: BinaryIO) -> tuple[np.ndar
         # Examples that ask the same are duplicates, whatever they answer.
         first = example.first_target
         digest = hashlib.blake2b((stored[:first] if first > 1 else stored).data, digest_size=7).digest()
-        index.extend((start, len(stored), np.count_nonzero(example.trained), first, int.from_bytes(digest)))
+        index.extend((start, len(stored), int(example.trained.sum()), first, int.from_bytes(digest)))
         start += len(stored)
     return np.frombuffer(index, INDEX), fingerprint.hexdigest()

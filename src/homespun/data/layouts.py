@@ -40,23 +40,17 @@ class Layout(NamedTuple):
 
 def find_layout(columns: Sequence[str], settings: DataSettings) -> Layout | None:
     present = set(map(_folded, columns))
-    return next(
-        (layout for layout in _candidates(settings) if present >= set(map(_folded, layout.columns))), None
-    )
+    return next((layout for layout in _candidates(settings) if present >= set(map(_folded, layout.columns))), None)
 
 
-def read_samples(
-    rows: Iterable[Row], settings: DataSettings, note: Callable[[str], None]
-) -> Iterator[Sample]:
+def read_samples(rows: Iterable[Row], settings: DataSettings, note: Callable[[str], None]) -> Iterator[Sample]:
     """The first row decides the layout, so that a later one that lacks a field is an error."""
     layout = None
     for row in rows:
         if isinstance(row.fields, str):
             row = Row(row.origin, {settings.text_column or "text": row.fields})
         if not isinstance(row.fields, Mapping):
-            raise DataError(
-                f"{row.origin}: expected an object with named fields, but found {row.fields!r:.60}."
-            )
+            raise DataError(f"{row.origin}: expected an object with named fields, but found {row.fields!r:.60}.")
         if not row.fields:
             continue
         try:
@@ -81,9 +75,7 @@ def _choose_layout(row: Row, settings: DataSettings, note: Callable[[str], None]
             f"{listed}. Choose with --prompt-column and --completion-column, or with --text-column."
         )
     if layout.columns == ("text",) and len(row.fields) > 1 and not settings.text_column:
-        note(
-            f"{row.origin}: of {listed}, only the text is used. To train on answers, give --completion-column."
-        )
+        note(f"{row.origin}: of {listed}, only the text is used. To train on answers, give --completion-column.")
     return layout
 
 
@@ -95,14 +87,10 @@ def _candidates(settings: DataSettings) -> list[Layout]:
     answers = [settings.completion_column] if settings.completion_column else _ANSWERS
     if form := settings.prompt_format:
         return [
-            _exchange(
-                _placeholders(settings), answer, lambda row: _PLACEHOLDER.sub(lambda m: row.text(m[1]), form)
-            )
+            _exchange(_placeholders(settings), answer, lambda row: _PLACEHOLDER.sub(lambda m: row.text(m[1]), form))
             for answer in answers
         ]
-    prompts = (
-        [settings.prompt_column] if settings.prompt_column else [(name,) for name in (*_PROMPTS, "text")]
-    )
+    prompts = [settings.prompt_column] if settings.prompt_column else [(name,) for name in (*_PROMPTS, "text")]
     return [_exchange(prompt, answer) for prompt in prompts for answer in answers if answer not in prompt]
 
 
@@ -197,14 +185,8 @@ _ANSWERS = ["completion", "response", "output", "answer"]
 _KNOWN = [
     *map(_conversation, ("messages", "conversations", "conversation")),
     _exchange(("prompt",), "completion", fallback="none"),
-    *(
-        _exchange(("instruction",), answer, optional=("input", "context")) for answer in _ANSWERS
-    ),  # Alpaca, Dolly
-    *(
-        _exchange((prompt,), answer, optional=("context",))
-        for prompt in ("prompt", "question")
-        for answer in _ANSWERS
-    ),
+    *(_exchange(("instruction",), answer, optional=("input", "context")) for answer in _ANSWERS),  # Alpaca, Dolly
+    *(_exchange((prompt,), answer, optional=("context",)) for prompt in ("prompt", "question") for answer in _ANSWERS),
     _exchange(("input",), "output", fallback="none"),  # LMFlow's text2text
     Layout(("input_ids",), _read_tokens),
     _text("text"),

@@ -48,9 +48,7 @@ def _read_message(item: Any, field: str) -> Message:
     if speaker == "function_call":
         content, calls = "", maybe_json(content)
     if calls:
-        message["tool_calls"] = [
-            _read_call(call, field) for call in (calls if isinstance(calls, list) else [calls])
-        ]
+        message["tool_calls"] = [_read_call(call, field) for call in (calls if isinstance(calls, list) else [calls])]
     elif not {"content", "value"} & {key.lower() for key in item}:
         raise DataError(f"{field} has no content.")
     return message | {"role": _ROLE_OF[speaker], "content": _read_content(content, field)}

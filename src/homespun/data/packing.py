@@ -34,10 +34,8 @@ def pack(examples: Sequence[Example]) -> Batch:
         scored.append(np.flatnonzero(trained) - 1 - shared + start)
         targets.append(ids[trained])
         start = stop
-    ids, rows, wanted = (
-        torch.from_numpy(np.concatenate(parts)).long() for parts in (pieces, scored, targets)
-    )
-    return Batch(ids, Layout(tuple(segments)), rows, wanted)
+    tokens, rows, wanted = (torch.from_numpy(np.concatenate(parts)).long() for parts in (pieces, scored, targets))
+    return Batch(tokens, Layout(tuple(segments)), rows, wanted)
 
 
 def micro_batches(examples: Sequence[Example], tokens: int, for_each_shared: int = 0) -> list[Batch]:

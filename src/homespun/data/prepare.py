@@ -58,9 +58,7 @@ def prepare(data: Data, encoder: Encoder, reading: Reading, callbacks: Callbacks
     for note in summary.notes + _losses(summary, encoder.length):
         callbacks.on_warning(note)
     template = ChatTemplate(summary.template, prompting.tokenizer) if summary.template else prompting.template
-    return Prepared(
-        examples, summary, replace(prompting, template=template, wraps=summary.template is not None)
-    )
+    return Prepared(examples, summary, replace(prompting, template=template, wraps=summary.template is not None))
 
 
 def _losses(summary: Summary, length: int) -> list[str]:
@@ -94,9 +92,7 @@ class _Job(NamedTuple):
         if not len(index):
             names = ", ".join(str(source) for source in self.sources[:3] if isinstance(source, str | Path))
             raise DataError(
-                " ".join(
-                    [f"There are no examples in {names or 'the data'}.", *_losses(summary, encoder.length)]
-                )
+                " ".join([f"There are no examples in {names or 'the data'}.", *_losses(summary, encoder.length)])
             )
         return index, summary
 

@@ -51,13 +51,9 @@ def _parse(text: str, name: str, line: int) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         place = f"line {line + error.lineno - 1}, column {error.colno}"
-        raise DataError(
-            f"{name}, {place}: this is not valid JSON. {error.msg.removesuffix(' at')}."
-        ) from None
+        raise DataError(f"{name}, {place}: this is not valid JSON. {error.msg.removesuffix(' at')}.") from None
     except (RecursionError, ValueError):
-        raise DataError(
-            f"{name}, line {line}: the JSON is nested too deeply, or a number is too long."
-        ) from None
+        raise DataError(f"{name}, line {line}: the JSON is nested too deeply, or a number is too long.") from None
 
 
 def table_rows(file: TextIO, recognises: Recognises, note: Callable[[str], None]) -> Iterator[Row]:
@@ -76,9 +72,7 @@ def table_rows(file: TextIO, recognises: Recognises, note: Callable[[str], None]
     if usable:
         skipped, delimiter, header = max(usable, key=lambda split: (-split[0], len(split[2])))
     else:  # only to list the columns in the error
-        skipped, delimiter, header = next(
-            (split for split in splits if all(split[2]) and len(split[2]) > 1), splits[0]
-        )
+        skipped, delimiter, header = next((split for split in splits if all(split[2]) and len(split[2]) > 1), splits[0])
         yield Row(f"{file.name}, line {skipped + 1}", dict.fromkeys(header, ""))
     if any(line.strip(_DELIMITERS + " \n") for line in top[:skipped]):
         note(f"{file.name}: the header is on line {skipped + 1}, and what is above it was skipped.")
@@ -130,9 +124,7 @@ def hub_rows(name: str, settings: DataSettings, hub: HubSettings) -> Iterator[Ro
         hub_errors.HTTPError,
         datasets.exceptions.DatasetsError,
     ) as error:
-        raise DataError(
-            f"There is no file {name}, and the hub data set of that name did not load: {error}"
-        ) from error
+        raise DataError(f"There is no file {name}, and the hub data set of that name did not load: {error}") from error
 
 
 def _arrow_rows(name: str, records: Any) -> Iterator[Row]:

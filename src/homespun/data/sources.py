@@ -15,7 +15,7 @@ from homespun.errors import DataError
 from homespun.settings import COLUMN_SETTINGS, DataSettings, HubSettings
 
 # Paths and hub names, or the rows themselves.
-Data = str | Path | Iterable[str | Path] | Iterable[Mapping[str, Any]]
+Data = str | Path | Iterable[str | Path | Mapping[str, Any]]
 Source = Path | str | Iterable[Any]  # a file, a hub name, or rows
 Tokenize = Callable[[Any], Mapping[str, Any]]  # from a row to input_ids and, if wanted, labels
 
@@ -51,22 +51,13 @@ def find_sources(data: Data, note: Callable[[str], None]) -> list[Source]:
 def _find(name: str | Path, note: Callable[[str], None]) -> Sequence[Source]:
     path = Path(name).expanduser()
     if path.is_dir():
-        visible = [
-            item
-            for item in path.rglob("*")
-            if not any(part[0] == "." for part in item.relative_to(path).parts)
-        ]
+        visible = [item for item in path.rglob("*") if not any(part[0] == "." for part in item.relative_to(path).parts)]
         files = sorted((item for item in visible if item.is_file()), key=Path.as_posix)
-        wanted = [
-            file for file in files if file.suffix.lower() in _SUFFIXES and file.stem.lower() != "readme"
-        ]
+        wanted = [file for file in files if file.suffix.lower() in _SUFFIXES and file.stem.lower() != "readme"]
         if not wanted:
             raise DataError(f"{path} has no data files. Their names end in {', '.join(_SUFFIXES)}.")
         skipped = sorted(set(files) - set(wanted))
-        note(
-            f"{path}: reading {_some(wanted, path)}"
-            + (f"; skipping {_some(skipped, path)}." if skipped else ".")
-        )
+        note(f"{path}: reading {_some(wanted, path)}" + (f"; skipping {_some(skipped, path)}." if skipped else "."))
         return wanted
     if path.suffix.lower() in _NOT_TEXT:
         raise DataError(f"{path} is a {path.suffix} file. Unpack it, or save it as text, CSV or JSON.")
@@ -124,9 +115,7 @@ class Reading(NamedTuple):
                 yield from self._from_rows(table_rows(file, self._recognises, note), note)
             elif settings.lines or self.tokenize:
                 lines = enumerate((line.removesuffix("\n") for line in read_lines(file)), 1)
-                rows = (
-                    Row(f"{path}, line {number}", {"text": line}) for number, line in lines if line.strip()
-                )
+                rows = (Row(f"{path}, line {number}", {"text": line}) for number, line in lines if line.strip())
                 yield from self._from_rows(rows, note)
             else:
                 yield from read_passages(file)
@@ -139,7 +128,5 @@ def _read_array(path: Path) -> Iterator[Example]:
     except ValueError as error:
         raise DataError(f"Cannot read {path} as an array of tokens: {error}") from error
     if rows.ndim != 2 or rows.dtype.kind not in "iu":
-        raise DataError(
-            f"{path} should hold whole numbers in rows, but is {rows.dtype} of shape {rows.shape}."
-        )
+        raise DataError(f"{path} should hold whole numbers in rows, but is {rows.dtype} of shape {rows.shape}.")
     return (Example(np.asarray(row), np.ones(len(row), bool)) for row in rows)

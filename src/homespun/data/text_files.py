@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO, TextIO, cast
 
 from homespun.data.samples import Passage
 from homespun.errors import DataError
@@ -25,14 +25,12 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
     try:
         file = path.open(encoding=encoding)
     except LookupError:
-        raise DataError(
-            f"--encoding {encoding!r} is not known. Examples are utf-8, cp1252 and shift_jis."
-        ) from None
+        raise DataError(f"--encoding {encoding!r} is not known. Examples are utf-8, cp1252 and shift_jis.") from None
     with file:
         try:
             yield file
         except UnicodeDecodeError as error:
-            position = file.buffer.tell() - len(error.object) + error.start
+            position = cast(BinaryIO, file.buffer).tell() - len(error.object) + error.start
             raise DataError(
                 f"{path} is not in the {encoding} encoding: byte {position:,} is 0x{error.object[error.start]:02x}. "
                 "Save it as UTF-8, or name its encoding, as in --encoding cp1252 for Western Windows."
@@ -42,9 +40,7 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
 def read_lines(file: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), 1):
         if len(line) > LONGEST_LINE:
-            raise DataError(
-                f"{file.name}, line {number}: the line is longer than {LONGEST_LINE:,} characters."
-            )
+            raise DataError(f"{file.name}, line {number}: the line is longer than {LONGEST_LINE:,} characters.")
         yield _checked(line, file).removeprefix("\ufeff")  # files that were joined keep each one's mark
 
 
@@ -69,9 +65,7 @@ def split_documents(chunks: Iterable[str]) -> Iterator[Passage]:
             goes_on = False
         if len(rest) > PASSAGE:
             end = len(rest) - len(SEPARATOR)  # the start of a separator may lie beyond
-            seam = next(
-                (found.end() for seam in _LAST_SEAM if (found := seam.match(rest, PASSAGE // 2, end))), end
-            )
+            seam = next((found.end() for seam in _LAST_SEAM if (found := seam.match(rest, PASSAGE // 2, end))), end)
             yield Passage(rest[:seam], goes_on, closes=False)
             rest, goes_on = rest[seam:], True
     if goes_on or rest.strip():
@@ -80,7 +74,5 @@ def split_documents(chunks: Iterable[str]) -> Iterator[Passage]:
 
 def _checked(text: str, file: TextIO) -> str:
     if "\0" in text:
-        raise DataError(
-            f"{file.name} is not text: it holds zero bytes. If it is UTF-16, pass --encoding utf-16-le."
-        )
+        raise DataError(f"{file.name} is not text: it holds zero bytes. If it is UTF-16, pass --encoding utf-16-le.")
     return text

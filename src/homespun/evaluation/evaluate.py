@@ -18,7 +18,7 @@ from homespun.loading.blueprint import Blueprint, find_model
 from homespun.loading.data import prepare_for
 from homespun.loading.model import Model, load, loaded, open_model
 from homespun.methods.adapting import is_adapted, without_adapter
-from homespun.settings import COLUMN_SETTINGS, EvalSettings, HubSettings
+from homespun.settings import COLUMN_SETTINGS, EvalSettings, ModelSettings
 
 SPARE_TOKENS = 8  # that an answer may run over the longest expected one
 PATTERN_TOKENS = 256  # at least, where only a part of the answer is compared
@@ -42,31 +42,22 @@ def evaluate(
     settings = EvalSettings.of(settings, options)
     if settings.predictions and (settings.predictions.is_dir() or not settings.predictions.parent.is_dir()):
         raise SettingsError(f"--predictions {settings.predictions} should be a file in a folder that exists.")
-    if (
-        settings.predictions
-        and settings.predictions.exists()
-        and not _holds_predictions(settings.predictions)
-    ):
-        raise SettingsError(
-            f"--predictions {settings.predictions} would overwrite a file that holds something else."
-        )
+    if settings.predictions and settings.predictions.exists() and not _holds_predictions(settings.predictions):
+        raise SettingsError(f"--predictions {settings.predictions} would overwrite a file that holds something else.")
     blueprint = model.blueprint if isinstance(model, Model) else find_model(model, settings, callbacks)
     prepared = _prepare(blueprint, data, settings, tokenize, callbacks)
     if settings.metric == "exact" and prepared.examples.index["first_target"].max() == 1:
         raise DataError(
-            "--metric exact needs prompts and answers, and this is plain text. Choose them with --prompt-column and --completion-column."
+            "--metric exact needs prompts and answers, and this is plain text. "
+            "Choose them with --prompt-column and --completion-column."
         )
     model = (
-        loaded(model, settings, callbacks)
-        if isinstance(model, Model)
-        else open_model(blueprint, settings, callbacks)
+        loaded(model, settings, callbacks) if isinstance(model, Model) else open_model(blueprint, settings, callbacks)
     )
 
     stops = model.stop_tokens
-    examples = prepared.examples if settings.metric == "exact" else []
-    questions = [
-        question for example in examples for question in questions_in(example, model.tokenizer, stops)
-    ]
+    examples = prepared.examples.select(slice(None if settings.metric == "exact" else 0))
+    questions = [question for example in examples for question in questions_in(example, model.tokenizer, stops)]
     for question in questions:
         if pick(question.expected, settings.pattern) is None:
             raise DataError(f"--pattern matches nothing in the expected answer {question.expected!r:.200}.")
@@ -81,9 +72,7 @@ def evaluate(
             right = pick(answer, settings.pattern) == pick(row["expected"], settings.pattern)
             row |= {f"{prefix}prediction": answer, f"{prefix}correct": right}
         exact = sum(row[f"{prefix}correct"] for row in rows) / len(rows) if rows else None
-        return Evaluation(
-            len(prepared.examples), prepared.examples.targets, loss, math.exp(min(loss, 700)), exact
-        )
+        return Evaluation(len(prepared.examples), prepared.examples.targets, loss, math.exp(min(loss, 700)), exact)
 
     result = score(model)
     if settings.base and is_adapted(model.module):
@@ -92,9 +81,7 @@ def evaluate(
     elif settings.base and (base := _base_of_full_run(model, settings, callbacks)):
         result = replace(result, base=score(base, "base_"))
     if settings.predictions:
-        write_bytes(
-            settings.predictions, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
-        )
+        write_bytes(settings.predictions, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
     return result
 
 
@@ -122,9 +109,7 @@ def _prepare(
     return prepare_for(blueprint, data, settings, callbacks, tokenize)
 
 
-def _answer(
-    model: Model, questions: list[Question], settings: EvalSettings, callbacks: Callbacks
-) -> list[str]:
+def _answer(model: Model, questions: list[Question], settings: EvalSettings, callbacks: Callbacks) -> list[str]:
     longest = max((question.length for question in questions), default=0) + SPARE_TOKENS
     limit = settings.max_tokens or (max(longest, PATTERN_TOKENS) if settings.pattern else longest)
     return answer_all(model, [question.prompt for question in questions], limit, callbacks)
@@ -134,18 +119,9 @@ def _base_of_full_run(model: Model, settings: EvalSettings, callbacks: Callbacks
     record = model.blueprint.record
     if not record or record.settings.get("method") != "full" or record.settings.get("from_scratch"):
         return None
-    own = {
-        "revision": record.base.revision,
-        "override": record.base.overrides,
-        "precision": settings.precision,
-    }
+    own = {"revision": record.base.revision, "override": record.base.overrides, "tokenizer": model.blueprint.base.name}
     try:
-        return load(
-            record.base.name,
-            **dict(HubSettings.of(settings)) | own,
-            tokenizer=model.blueprint.base.name,
-            callbacks=callbacks,
-        )
+        return load(record.base.name, ModelSettings.of(settings, own), callbacks=callbacks)
     except ModelError as error:
         callbacks.on_warning(f"The base is not scored. {error}")
         return None

@@ -19,9 +19,7 @@ REMAP_BYTES = 2**28  # the pages of a mapped file count as ours until it is clos
 class _SafetensorsFile:
     def __init__(self, path: Path) -> None:
         self._file = safetensors.safe_open(path, "pt", backend="pread")
-        self.shapes = {
-            name: tuple(self._file.get_slice(name).get_shape()) for name in self._file.offset_keys()
-        }
+        self.shapes = {name: tuple(self._file.get_slice(name).get_shape()) for name in self._file.offset_keys()}
 
     def read(self, name: str) -> Tensor:
         return self._file.get_tensor(name)
@@ -39,9 +37,7 @@ class _PickleFile:
             self._tensors = torch.load(self._path, map_location="cpu", weights_only=True, mmap=self._mapped)
         except pickle.UnpicklingError:
             raise ValueError("it holds more than tensors, and code in a file is never run") from None
-        if not isinstance(self._tensors, dict) or not all(
-            isinstance(item, Tensor) for item in self._tensors.values()
-        ):
+        if not isinstance(self._tensors, dict) or not all(isinstance(item, Tensor) for item in self._tensors.values()):
             raise ValueError("it is not a table of tensors")
         self._touched = 0
 
@@ -83,9 +79,7 @@ def write_checkpoint(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> Non
         shard[name], size = tensor, size + tensor.nbytes
     write(f"model-{count + 1:05}.safetensors" if count else "model.safetensors")
     if count:
-        write_json(
-            folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files}
-        )
+        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files})
 
 
 def _find_files(folder: Path, *names: str) -> list[Path]:

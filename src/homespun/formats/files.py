@@ -34,9 +34,7 @@ def read_text(path: Path, error: type[HomespunError] = ModelError) -> str:
         raise error(f"Cannot read {path}: {getattr(cause, 'strerror', None) or cause}.") from cause
 
 
-def parse(
-    schema: type[Schema], content: Any, origin: object, error: type[HomespunError] = ModelError
-) -> Schema:
+def parse(schema: type[Schema], content: Any, origin: object, error: type[HomespunError] = ModelError) -> Schema:
     try:
         return schema.model_validate(content)
     except pydantic.ValidationError as cause:

@@ -47,9 +47,7 @@ class _BytesOnly(tqdm):
     """Shows large downloads, but not the count of files, which would flash up on every start."""
 
     def __init__(self, *arguments: object, **options: object) -> None:
-        super().__init__(
-            *arguments, **options | {"delay": 1, "disable": None if options.get("unit") == "B" else True}
-        )
+        super().__init__(*arguments, **options | {"delay": 1, "disable": None if options.get("unit") == "B" else True})
 
 
 def _download(name: str, revision: str | None, hub: HubSettings, patterns: list[str]) -> Path:
@@ -64,9 +62,7 @@ def _download(name: str, revision: str | None, hub: HubSettings, patterns: list[
             tqdm_class=_BytesOnly,
         )
     except errors.HFValidationError:
-        raise ModelError(
-            f"There is no folder {name}, and it is not a hub name such as owner/model."
-        ) from None
+        raise ModelError(f"There is no folder {name}, and it is not a hub name such as owner/model.") from None
     except (OSError, errors.HTTPError) as error:
         raise ModelError(_explain(error, name, revision)) from error
     return Path(folder)

@@ -55,9 +55,7 @@ class _Config(BaseModel):
 
     def scale(self, module: str, rank: int) -> float:
         patterns = (self.alpha_pattern or {}).items()
-        alpha = next(
-            (alpha for end, alpha in patterns if re.fullmatch(rf"(.*\.)?({end})", module)), self.lora_alpha
-        )
+        alpha = next((alpha for end, alpha in patterns if re.fullmatch(rf"(.*\.)?({end})", module)), self.lora_alpha)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
     def targets(self) -> str | None:
@@ -80,21 +78,15 @@ def ending_in(names: list[str] | str) -> str:
 def read_peft(folder: Path) -> Adapter:
     content = read_json(folder / CONFIG)
     config = parse(_Config, content, folder / CONFIG)
-    other = [
-        key for key, value in content.items() if value and key not in _HARMLESS | _Config.model_fields.keys()
-    ]
+    other = [key for key, value in content.items() if value and key not in _HARMLESS | _Config.model_fields.keys()]
     if config.peft_type == "LORA" and other:
         raise ModelError(f"{folder} uses {other[0]}. Only plain and rank-stabilised LoRA can be opened.")
     file = Checkpoint(folder, ("adapter_model", "adapter_model"))
-    adapter = Adapter(
-        str(folder), config.base_model_name_or_path, config.revision, dropout=config.lora_dropout
-    )
+    adapter = Adapter(str(folder), config.base_model_name_or_path, config.revision, dropout=config.lora_dropout)
     try:
         _fill(adapter, config, {name: file.read(name).float() for name in file.shapes})
     except re.error as error:
-        raise ModelError(
-            f"{folder / CONFIG} names modules with a faulty regular expression: {error}."
-        ) from None
+        raise ModelError(f"{folder / CONFIG} names modules with a faulty regular expression: {error}.") from None
     if not adapter.lora if config.peft_type == "LORA" else adapter.soft_prompt is None:
         raise ModelError(f"{folder} is an empty adapter: its weights hold no {config.peft_type} tensors.")
     return adapter
@@ -105,17 +97,13 @@ def _fill(adapter: Adapter, config: _Config, tensors: dict[str, Tensor]) -> None
     for name, tensor in tensors.items():
         found = _KEY.fullmatch(name)
         if tensor.ndim != 2 or not (found or name == _PROMPT):
-            raise ModelError(
-                f"{adapter.origin} holds {name}, which is no part of a plain LoRA or a soft prompt."
-            )
+            raise ModelError(f"{adapter.origin} holds {name}, which is no part of a plain LoRA or a soft prompt.")
         if not tensor.isfinite().all():
             raise ModelError(f"{adapter.origin} holds values that are not finite, in {name}.")
         if not found:
             adapter.soft_prompt = tensor
         elif (kind := found[2]) == _ROWS:
-            adapter.rows[found[1]] = Rows(
-                _token_indices(config, found[1], len(tensor), adapter.origin), tensor
-            )
+            adapter.rows[found[1]] = Rows(_token_indices(config, found[1], len(tensor), adapter.origin), tensor)
         elif "embedding" in kind:  # an embedding's factors are those of its transpose
             halves.setdefault(found[1], {})["up" if "_A" in kind else "down"] = tensor.T
         elif "lora" in kind:
@@ -128,25 +116,17 @@ def _fill(adapter: Adapter, config: _Config, tensors: dict[str, Tensor]) -> None
     rank = max((len(pair["down"]) for pair in halves.values() if "down" in pair), default=0)
     for module, pair in halves.items():
         if len(pair) < 2 or len(pair["down"]) != pair["up"].shape[1]:
-            raise ModelError(
-                f"{adapter.origin} is incomplete: lora_A or lora_B of {module} is missing or misshapen."
-            )
+            raise ModelError(f"{adapter.origin} is incomplete: lora_A or lora_B of {module} is missing or misshapen.")
         spare, gain = rank - len(pair["down"]), config.scale(module, len(pair["down"])) / adapter.scale
-        adapter.lora[module] = Factors(
-            F.pad(pair["down"], (0, 0, 0, spare)), F.pad(pair["up"] * gain, (0, spare))
-        )
+        adapter.lora[module] = Factors(F.pad(pair["down"], (0, 0, 0, spare)), F.pad(pair["up"] * gain, (0, spare)))
 
 
 def _token_indices(config: _Config, module: str, count: int, origin: str) -> Tensor:
     indices = config.trainable_token_indices or []
     if isinstance(indices, dict):  # a tied head goes unnamed, and has the embedding's
-        indices = next(
-            (ids for end, ids in indices.items() if module.endswith(end)), next(iter(indices.values()))
-        )
+        indices = next((ids for end, ids in indices.items() if module.endswith(end)), next(iter(indices.values())))
     if len(indices) != count or min(indices) < 0:
-        raise ModelError(
-            f"{origin} has {count} rows for {module}, which its trainable_token_indices do not match."
-        )
+        raise ModelError(f"{origin} has {count} rows for {module}, which its trainable_token_indices do not match.")
     return torch.tensor(indices)
 
 
@@ -159,9 +139,7 @@ def write_peft(adapter: Adapter, folder: Path) -> None:
     tensors = {f"{_PREFIX}{module}.{_ROWS}": rows.values for module, rows in adapter.rows.items()}
     tensors |= {f"{_PREFIX}{module}.weight": table for module, table in adapter.tables.items()}
     if adapter.rows:
-        config["trainable_token_indices"] = {
-            module: rows.tokens.tolist() for module, rows in adapter.rows.items()
-        }
+        config["trainable_token_indices"] = {module: rows.tokens.tolist() for module, rows in adapter.rows.items()}
     if adapter.tables:
         config["modules_to_save"] = list(adapter.tables)
     if adapter.soft_prompt is not None:
@@ -186,8 +164,7 @@ def write_peft(adapter: Adapter, folder: Path) -> None:
         }
         for module, factors in adapter.lora.items():
             tensors |= {
-                f"{_PREFIX}{module}.lora_{half}.weight": factor
-                for half, factor in zip("AB", factors, strict=True)
+                f"{_PREFIX}{module}.lora_{half}.weight": factor for half, factor in zip("AB", factors, strict=True)
             }
     write_tensors(folder / "adapter_model.safetensors", tensors)
     write_json(folder / CONFIG, config)

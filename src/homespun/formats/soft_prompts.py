@@ -31,9 +31,7 @@ _DAMAGE = (
 
 def read_soft_prompt(path: Path) -> Adapter:
     if (read := _READERS.get(path.suffix.lower())) is None:
-        raise ModelError(
-            f"{path} is not an adapter. Give a folder, or a file that ends in {', '.join(_READERS)}."
-        )
+        raise ModelError(f"{path} is not an adapter. Give a folder, or a file that ends in {', '.join(_READERS)}.")
     try:
         tensor = read(path)
         tensor = tensor[0] if tensor.ndim == 3 and len(tensor) == 1 else tensor
@@ -46,18 +44,14 @@ def read_soft_prompt(path: Path) -> Adapter:
         ) from None
     except _DAMAGE as error:
         reason = (
-            f"it has no {error}"
-            if isinstance(error, KeyError)
-            else str(error).split(". ")[0] or "it ends too early"
+            f"it has no {error}" if isinstance(error, KeyError) else str(error).split(". ")[0] or "it ends too early"
         )
         raise ModelError(f"Cannot read {path} as a soft prompt: {reason}.") from error
     # mkultra's rows go in where embedded tokens do, and KoboldAI's stand for rows of the table.
     return Adapter(str(path), soft_prompt=tensor.detach().float().clone(), unscaled=read is not _read_mkultra)
 
 
-def write_kobold(
-    path: Path, rows: Tensor, name: str, author: str, supported: list[str], description: str
-) -> None:
+def write_kobold(path: Path, rows: Tensor, name: str, author: str, supported: list[str], description: str) -> None:
     meta = {
         "name": name,
         **({"author": author} if author else {}),
@@ -86,9 +80,7 @@ def write_mkultra(path: Path, rows: Tensor, name: str, description: str, **more:
 
 def _check_shape(shape: tuple[int, ...]) -> None:
     if len(shape) != 2 or not (0 < shape[0] <= MOST_ROWS and 0 < shape[1] <= MOST_WIDTH):
-        raise ValueError(
-            f"its shape is {list(shape)}, and should be [rows, width] with at most {MOST_ROWS} rows"
-        )
+        raise ValueError(f"its shape is {list(shape)}, and should be [rows, width] with at most {MOST_ROWS} rows")
 
 
 def _read_zipped_array(path: Path) -> Tensor:
@@ -98,19 +90,15 @@ def _read_zipped_array(path: Path) -> Tensor:
             raise KeyError("tensor.npy")
         with archive.open("tensor.npy") as member:
             first = np.lib.format.read_magic(member) == (1, 0)
-            shape, _, dtype = (
-                np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-            )(member)
+            shape, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(
+                member
+            )
         _check_shape(shape)  # before room is made for it
         if dtype.str not in ("<f4", "<f2", "|V2"):
             raise ValueError(f"its type is {dtype}, and should be float32, float16 or bfloat16")
         with archive.open("tensor.npy") as member:
             array = np.lib.format.read_array(member, allow_pickle=False)
-    return (
-        torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        if dtype.kind == "V"
-        else torch.from_numpy(array)
-    )
+    return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if dtype.kind == "V" else torch.from_numpy(array)
 
 
 def _load_tensors(file: Path | io.BytesIO) -> Any:

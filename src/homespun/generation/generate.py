@@ -65,9 +65,7 @@ def stream(
         yield piece
 
 
-def answer_all(
-    model: Model, prompts: Sequence[Sequence[int]], max_tokens: int, callbacks: Callbacks
-) -> list[str]:
+def answer_all(model: Model, prompts: Sequence[Sequence[int]], max_tokens: int, callbacks: Callbacks) -> list[str]:
     """Greedily, many at a time."""
     jobs, done = [Continuation(prompt, max_tokens) for prompt in prompts], 0
     for job in _run(model, jobs, raw=False):
@@ -82,9 +80,7 @@ def _jobs(model: Model, prompt: Prompt, settings: GenerateSettings) -> list[Cont
         np.random.SeedSequence(settings.seed).generate_state(settings.n),
     )
     generators = (torch.Generator().manual_seed(int(seed)) for seed in seeds)
-    return [
-        Continuation(ids, settings.max_tokens, settings.temperature, generator) for generator in generators
-    ]
+    return [Continuation(ids, settings.max_tokens, settings.temperature, generator) for generator in generators]
 
 
 def _run(model: Model, jobs: list[Continuation], raw: bool) -> Iterator[Continuation]:

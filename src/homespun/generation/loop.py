@@ -51,9 +51,7 @@ def continue_all(
     """Yields a job each time that it gains a token or ends. Only tokens below `vocabulary` are chosen."""
     wave: list[Continuation] = []
     for job in jobs:
-        job.max_tokens = min(
-            job.max_tokens, network.context_length - network.soft_length - len(job.prompt) + 1
-        )
+        job.max_tokens = min(job.max_tokens, network.context_length - network.soft_length - len(job.prompt) + 1)
         slots = sum(len(member.prompt) + member.max_tokens for member in [*wave, job])
         if wave and (len(wave) == SEQUENCES_AT_ONCE or slots > SLOTS_AT_ONCE):
             yield from _run_wave(network, wave, stops, vocabulary)

@@ -40,9 +40,7 @@ class Blueprint:
     def __post_init__(self) -> None:
         path, kind = self.base.folder / "config.json", str(self.config.get("model_type"))
         if self.config.get("quantization_config"):
-            raise ModelError(
-                f"{path} describes a quantised model. Only float weights can be read; use the original."
-            )
+            raise ModelError(f"{path} describes a quantised model. Only float weights can be read; use the original.")
         self.why_foreign = f"There is no spec for {kind}."
         if kind in FAMILIES:
             try:
@@ -72,9 +70,7 @@ class Blueprint:
 
     @property
     def soft_length(self) -> int:
-        return (
-            0 if self.adapter is None or self.adapter.soft_prompt is None else len(self.adapter.soft_prompt)
-        )
+        return 0 if self.adapter is None or self.adapter.soft_prompt is None else len(self.adapter.soft_prompt)
 
 
 def find_model(name: str | Path, settings: ModelSettings, callbacks: Callbacks) -> Blueprint:
@@ -83,14 +79,10 @@ def find_model(name: str | Path, settings: ModelSettings, callbacks: Callbacks) 
     folders, adapter = [base.folder], None  # the last that has a tokenizer or a record counts
     if own_base := (base.folder / peft.CONFIG).exists():
         if settings.adapter:
-            raise SettingsError(
-                f"{name} is an adapter already, and a model takes only one. Export it merged first."
-            )
+            raise SettingsError(f"{name} is an adapter already, and a model takes only one. Export it merged first.")
         adapter = _read_adapter(base)
         if not adapter.base:
-            raise ModelError(
-                f"{name} does not name its base. Give the base as the model, and this as --adapter."
-            )
+            raise ModelError(f"{name} does not name its base. Give the base as the model, and this as --adapter.")
         try:
             base = Source.find(adapter.base, HubSettings.of(hub, {"revision": adapter.revision}))
         except ModelError as error:
@@ -108,15 +100,11 @@ def find_model(name: str | Path, settings: ModelSettings, callbacks: Callbacks) 
     record = Record.read(folders[-1])
     overrides = (record.base.overrides if record and adapter and len(folders) > 1 else {}) | settings.override
     config = override(_read_config(base.folder, record), overrides)
-    folder = next(
-        (folder for folder in folders[:0:-1] if (folder / "tokenizer_config.json").exists()), base.folder
-    )
+    folder = next((folder for folder in folders[:0:-1] if (folder / "tokenizer_config.json").exists()), base.folder)
     prompting = find_prompting(folder, config, settings)
     if record:
         system = record.system if settings.system is None else settings.system
-        prompting = replace(
-            prompting, system=system, wraps=record.wraps or settings.chat_template is not None
-        )
+        prompting = replace(prompting, system=system, wraps=record.wraps or settings.chat_template is not None)
     return Blueprint(base, config, overrides, prompting, adapter, record, own_base)
 
 
@@ -131,9 +119,7 @@ def design_model(name: str | Path, settings: ModelSettings, seed: int) -> Bluepr
         folder = Source.find(name, hub).folder
         config = _read_config(folder, None)
     if folder is None and not settings.tokenizer:
-        raise SettingsError(
-            f"{name} comes with no tokenizer. Name one, as in --tokenizer openai-community/gpt2."
-        )
+        raise SettingsError(f"{name} comes with no tokenizer. Name one, as in --tokenizer openai-community/gpt2.")
     prompting = find_prompting(folder or Path(), config, settings)
     if settings.tokenizer:
         tokenizer = prompting.tokenizer
@@ -156,9 +142,7 @@ def find_prompting(folder: Path, config: dict[str, Any], settings: ModelSettings
     tokenizer = Tokenizer.read(folder, settings.trust_remote_code)
     if settings.newlines:
         tokenizer.config["newlinemode"] = "s" if settings.newlines == "end-token" else "n"
-    elif (
-        config.get("newlinemode", "s" if config.get("model_type") == "xglm" else "n") == "s"
-    ):  # KoboldAI's key
+    elif config.get("newlinemode", "s" if config.get("model_type") == "xglm" else "n") == "s":  # KoboldAI's key
         tokenizer.config.setdefault("newlinemode", "s")
     if settings.chat_template is not None:
         return Prompting(tokenizer, ChatTemplate.choose(settings.chat_template, tokenizer), settings.system)

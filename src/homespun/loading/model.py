@@ -55,13 +55,9 @@ class Model:
         """The tokens that `generate` would be given: in the chat template, unless `raw`."""
         ids = self.prompting.encode(prompt, raw)
         if not ids or min(ids) < 0 or max(ids) >= self.module.vocabulary:
-            raise DataError(
-                f"A prompt needs at least one token, each from 0 to {self.module.vocabulary - 1:,}."
-            )
+            raise DataError(f"A prompt needs at least one token, each from 0 to {self.module.vocabulary - 1:,}.")
         if len(ids) > self.context_length:
-            raise DataError(
-                f"The prompt has {len(ids):,} tokens, and the model has room for {self.context_length:,}."
-            )
+            raise DataError(f"The prompt has {len(ids):,} tokens, and the model has room for {self.context_length:,}.")
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -71,22 +67,18 @@ class Model:
     def logits(self, prompt: Prompt, raw: bool = False) -> Tensor:
         """For the token after each of the prompt's, [tokens, vocabulary]."""
         ids = np.array([*self.encode(prompt, raw), 0])
-        return self.module(
-            pack([Example(ids, np.arange(len(ids)) > 0).after_soft_prompt(self.module.soft_length)])
-        )[0]
+        return self.module(pack([Example(ids, np.arange(len(ids)) > 0).after_soft_prompt(self.module.soft_length)]))[0]
 
     def merge(self) -> None:
         """Moves the adapter into the weights."""
         if self.module.soft_length:
-            raise SettingsError(
-                "A soft prompt cannot be merged into weights. It exports to kobold and mkultra."
-            )
+            raise SettingsError("A soft prompt cannot be merged into weights. It exports to kobold and mkultra.")
         self.module.merge()
 
     def save(self, folder: str | Path, dtype: FloatType = "fp32") -> None:
-        """With its tokenizer and template: the adapter for PEFT if there is one, and else the model for Transformers."""
+        """With tokenizer and template: the adapter for PEFT if there is one, and else the model for Transformers."""
         (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
-        self.tokenizer.save(folder, self.prompting.template and self.prompting.template.source)
+        self.tokenizer.save(folder, self.prompting.template.source if self.prompting.template else None)
         if is_adapted(self.module):
             adapter = extract(self.module)
             adapter.base, adapter.revision = self.blueprint.base.name, self.blueprint.base.revision
@@ -99,7 +91,7 @@ class Model:
     def stop_tokens(self) -> set[int]:
         template, stops = self.prompting.template, {self.tokenizer.end, *self._stated_ends}
         if template and template.end_of_turn:
-            stops.add(self.tokenizer.backend.token_to_id(template.end_of_turn))
+            stops.update(self.tokenizer.encode(template.end_of_turn, opening=False)[-1:])
         return stops
 
     @cached_property
@@ -109,10 +101,7 @@ class Model:
         configs = [self.blueprint.config, read_json(path) if path.exists() else {}]
         added = self.tokenizer.backend.get_added_tokens_decoder()
         return [
-            token
-            for config in configs
-            for token in np.ravel(config.get("eos_token_id")).tolist()
-            if token in added
+            token for config in configs for token in np.ravel(config.get("eos_token_id", [])).tolist() if token in added
         ]
 
     def _check_base(self, callbacks: Callbacks) -> None:
@@ -124,11 +113,7 @@ class Model:
                 f"{base.name} has changed since {adapter.origin} was trained on it. "
                 "Give the original as the model, and the run as --adapter."
             )
-        if (
-            record.base.fingerprint != self.fingerprint
-            if record
-            else Path(adapter.base).name != Path(base.name).name
-        ):
+        if record.base.fingerprint != self.fingerprint if record else Path(adapter.base).name != Path(base.name).name:
             callbacks.on_warning(
                 f"{adapter.origin} was trained on {adapter.base}, and is being put on another model, {base.name}."
             )

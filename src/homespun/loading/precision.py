@@ -27,12 +27,9 @@ _CALIBRATION_TEXTS = (
 )
 
 
-def use_for_inference(
-    network: Network, tokenizer: Tokenizer, precision: Precision, callbacks: Callbacks
-) -> None:
+def use_for_inference(network: Network, tokenizer: Tokenizer, precision: Precision, callbacks: Callbacks) -> None:
     texts = [
-        np.array(tokenizer.encode(text)[: network.context_length - network.soft_length])
-        for text in _CALIBRATION_TEXTS
+        np.array(tokenizer.encode(text)[: network.context_length - network.soft_length]) for text in _CALIBRATION_TEXTS
     ]
     sample = [Example(ids, np.arange(len(ids)) > 0).after_soft_prompt(network.soft_length) for ids in texts]
     use(
@@ -47,9 +44,7 @@ def arithmetic_for(network: Network, precision: str, sample: Sequence[Example]) 
     if precision != "int8":
         return Arithmetic(precision)
     if not isinstance(network, NativeNetwork):
-        raise SettingsError(
-            "--precision int8 needs our own decoder, and this model runs through Transformers."
-        )
+        raise SettingsError("--precision int8 needs our own decoder, and this model runs through Transformers.")
     if not probe.int8_is_right():
         raise SettingsError("--precision int8 gives wrong products on this processor. Use --precision fp32.")
     batch = pack(sample)

@@ -19,9 +19,7 @@ def attach(network: Network, adapter: Adapter) -> None:
     attach_lora(network, adapter, unplaced)
     if (rows := adapter.soft_prompt) is not None:
         if rows.shape[1] != (width := network.tables[0].matrix.shape[1]):
-            raise ModelError(
-                f"{adapter.origin} is for another model: its rows are {rows.shape[1]} wide, not {width}."
-            )
+            raise ModelError(f"{adapter.origin} is for another model: its rows are {rows.shape[1]} wide, not {width}.")
         network.soft_prompt = nn.Parameter(rows * (network.embedding_scale if adapter.unscaled else 1))
 
 

@@ -19,9 +19,7 @@ def new_lora(network: Network, targets: Sequence[str], rank: int, alpha: float, 
     for target, pattern in patterns.items():
         if not any(re.fullmatch(pattern, part.module) for part, _ in parts):
             known = dict.fromkeys(part.module.rpartition(".")[2] for part, _ in parts)
-            raise SettingsError(
-                f"--targets {target} matches no linear layer. This model has {', '.join(known)}."
-            )
+            raise SettingsError(f"--targets {target} matches no linear layer. This model has {', '.join(known)}.")
     generator, adapter = torch.Generator().manual_seed(seed), Adapter(scale=alpha / rank)
     for part, inputs in parts:
         if any(re.fullmatch(pattern, part.module) for pattern in patterns.values()):
@@ -39,29 +37,21 @@ def attach_lora(network: Network, adapter: Adapter, unplaced: dict[str, Factors]
             for part in site.parts
             if part.module not in unplaced and adapter.targets and re.fullmatch(adapter.targets, part.module)
         ]
-        if not (
-            found := [(part, unplaced.pop(part.module)) for part in site.parts if part.module in unplaced]
-        ):
+        if not (found := [(part, unplaced.pop(part.module)) for part in site.parts if part.module in unplaced]):
             continue
         up = torch.zeros(site.parts[-1].stop, len(found[0][1].down))
         for part, factors in found:
             given, wanted = [len(factors.up), factors.down.shape[1]], [part.stop - part.start, site.inputs]
             if given != wanted:
-                raise ModelError(
-                    f"{adapter.origin} is for another model: its {part.module} is {given}, not {wanted}."
-                )
+                raise ModelError(f"{adapter.origin} is for another model: its {part.module} is {given}, not {wanted}.")
             up[part.start : part.stop] = part.to_ours(factors.up)
         down = torch.stack([factors.down.T for _, factors in found], dim=1)
         spans = tuple((part.start, part.stop) for part, _ in found)
         site.holder.lora = LowRank(down, up, spans, adapter.scale, adapter.dropout).eval()
     if unplaced:
-        raise ModelError(
-            f"{adapter.origin} is for another model: this one has no linear layer {next(iter(unplaced))}."
-        )
+        raise ModelError(f"{adapter.origin} is for another model: this one has no linear layer {next(iter(unplaced))}.")
     if lacking:
-        raise ModelError(
-            f"{adapter.origin} is incomplete, or for another model: it has no weights for {lacking[0]}."
-        )
+        raise ModelError(f"{adapter.origin} is incomplete, or for another model: it has no weights for {lacking[0]}.")
 
 
 def extract_lora(network: Network, adapter: Adapter) -> None:

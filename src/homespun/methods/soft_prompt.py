@@ -20,9 +20,7 @@ def starting_tokens(settings: TrainSettings, tokenizer: Tokenizer) -> list[int]:
         order = torch.randperm(len(tokenizer), generator=torch.Generator().manual_seed(settings.seed))
         given = [token for token in order.tolist() if token not in special]
     elif max(given) >= len(tokenizer):
-        raise SettingsError(
-            f"--soft-ids holds {max(given)}, but the tokenizer has {len(tokenizer):,} tokens."
-        )
+        raise SettingsError(f"--soft-ids holds {max(given)}, but the tokenizer has {len(tokenizer):,} tokens.")
     return [given[row % len(given)] for row in range(rows)]
 
 
@@ -30,9 +28,7 @@ def starting_tokens(settings: TrainSettings, tokenizer: Tokenizer) -> list[int]:
 def new_soft_prompt(network: Network, tokenizer: Tokenizer, settings: TrainSettings) -> Adapter:
     rows = network.embed(torch.tensor(starting_tokens(settings, tokenizer)))
     if settings.soft_init == "random":
-        rows = torch.randn(
-            rows.shape, generator=torch.Generator().manual_seed(settings.seed)
-        ) * embedding_size(network)
+        rows = torch.randn(rows.shape, generator=torch.Generator().manual_seed(settings.seed)) * embedding_size(network)
     return Adapter(soft_prompt=rows)
 
 

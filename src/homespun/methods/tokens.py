@@ -38,9 +38,7 @@ def attach_rows(network: Network, adapter: Adapter, unplaced: dict[str, Factors]
     """Takes from `unplaced` any LoRA on the embedding or the head, which comes to a change of all their rows."""
     names = [network.table_names[0]], [network.table_names[1], "embed_out"]
     if unknown := (adapter.tables.keys() | adapter.rows.keys()) - {*names[0], *names[1]}:
-        raise ModelError(
-            f"{adapter.origin} replaces {min(unknown)}. Only the embedding and the head can be replaced."
-        )
+        raise ModelError(f"{adapter.origin} replaces {min(unknown)}. Only the embedding and the head can be replaced.")
     needed = [
         *map(len, adapter.tables.values()),
         *(int(rows.tokens.max()) + 1 for rows in adapter.rows.values()),
@@ -53,15 +51,11 @@ def attach_rows(network: Network, adapter: Adapter, unplaced: dict[str, Factors]
             for table, aliases in zip(network.tables, names, strict=True)
         )
     except (RuntimeError, IndexError):
-        raise ModelError(
-            f"{adapter.origin} is for another model: its token rows do not fit this one's."
-        ) from None
+        raise ModelError(f"{adapter.origin} is for another model: its token rows do not fit this one's.") from None
     if network.tables[0] is network.tables[1]:
         if adapter.rows and not outputs:  # PEFT keeps these tied
             outputs = inputs
-        if bool(inputs) != bool(outputs) or (
-            inputs and outputs and not all(map(torch.equal, inputs, outputs))
-        ):
+        if bool(inputs) != bool(outputs) or (inputs and outputs and not all(map(torch.equal, inputs, outputs))):
             network.untie()
     for table, rows in zip(network.tables, (inputs, outputs), strict=True):
         if rows:

@@ -28,9 +28,7 @@ def build_decoder(family: Family, folder: Path, ops: Ops) -> Decoder:
     decoder.embedding = table = reader.token_table(names.in_root(names.embedding))
     if spec.positions == "learned":
         rows = spec.position_offset + spec.context_length
-        decoder.position_embedding = frozen(
-            reader.read(f"{names.in_root(names.positions)}.weight", rows, spec.width)
-        )
+        decoder.position_embedding = frozen(reader.read(f"{names.in_root(names.positions)}.weight", rows, spec.width))
     norms: dict[str, Norm] = {}
     for owner, name, module, width in _norms(decoder, spec, names):
         setattr(owner, name, norms.setdefault(module, reader.norm(module, width)))
@@ -56,9 +54,7 @@ def build_head(table: TokenTable, vocabulary: int, bias: Tensor | None) -> Head:
     return Head(table, vocabulary, weight, None if bias is None else F.pad(bias[:vocabulary], (0, spare)))
 
 
-def stored_tensors(
-    decoder: Decoder, names: Names, matrix: Callable[[str], Tensor]
-) -> Iterator[tuple[str, Tensor]]:
+def stored_tensors(decoder: Decoder, names: Names, matrix: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
     """The way back. `matrix` gives a linear layer's, by a name such as `3.qkv`."""
     spec, head = decoder.spec, decoder.head
     yield f"{names.in_root(names.embedding)}.weight", decoder.embedding.matrix[: head.vocabulary]
@@ -106,14 +102,8 @@ class _Reader:
         stored = name if name in self.checkpoint.shapes else name.removeprefix(f"{self.names.root}.")
         found = self.checkpoint.shapes.get(stored)
         if found != shape:
-            problem = (
-                f"{name} is missing"
-                if found is None
-                else f"{name} is {list(found)} and should be {list(shape)}"
-            )
-            raise ModelError(
-                f"The weights in {self.folder} do not fit its {self.spec.family} config: {problem}."
-            )
+            problem = f"{name} is missing" if found is None else f"{name} is {list(found)} and should be {list(shape)}"
+            raise ModelError(f"The weights in {self.folder} do not fit its {self.spec.family} config: {problem}.")
         self.unread.discard(stored)
         return stored
 
@@ -143,9 +133,7 @@ class _Reader:
 
         bias = None
         if name in self.spec.biased:
-            bias = torch.cat(
-                [part.to_ours(self.read(f"{part.module}.bias", part.stop - part.start)) for part in parts]
-            )
+            bias = torch.cat([part.to_ours(self.read(f"{part.module}.bias", part.stop - part.start)) for part in parts])
         return Linear(StreamedWeight((parts[-1].stop, inputs), read_matrix), bias)
 
     def finish(self) -> None:

@@ -55,9 +55,7 @@ class Layer(nn.Module):
         if self.spec.output_norms:
             x = x + ops.norm(ops.project(mixed, self.out), self.out_norm)
             inner = ops.project(x, self.up, first=self.mlp_norm)
-            return x + ops.norm(
-                ops.project(inner, self.down, first=self.spec.nonlinearity), self.down_norm
-            ), cache
+            return x + ops.norm(ops.project(inner, self.down, first=self.spec.nonlinearity), self.down_norm), cache
         attended = ops.project(mixed, self.out, onto=x)
         inner = ops.project(x if self.spec.parallel else attended, self.up, first=self.mlp_norm)
         return ops.project(inner, self.down, first=self.spec.nonlinearity, onto=attended), cache
@@ -102,9 +100,7 @@ class Decoder(nn.Module):
             rows = batch.scored if index == spec.layers - 1 else None
             rotation = rotations[spec.rotary[index]] if rotations else None
             arguments = (x, self.ops, batch.layout, rotation, cache[index] if cache else None, rows)
-            x, layer_cache = (
-                checkpoint(layer, *arguments, use_reentrant=False) if recompute else layer(*arguments)
-            )
+            x, layer_cache = checkpoint(layer, *arguments, use_reentrant=False) if recompute else layer(*arguments)
             updated.append(layer_cache)
         return self.ops.norm(x, self.final_norm), updated if cache else None
 
@@ -112,9 +108,7 @@ class Decoder(nn.Module):
         if self.spec.positions == "learned":
             return nn.functional.embedding(positions, self.position_embedding)
         half = self.spec.width // 2
-        angles = torch.outer(
-            positions.float(), torch.exp(torch.arange(half) * -(math.log(10000) / (half - 1)))
-        )
+        angles = torch.outer(positions.float(), torch.exp(torch.arange(half) * -(math.log(10000) / (half - 1))))
         return torch.cat([angles.sin(), angles.cos()], dim=1)
 
     def new_cache(self, slots: int) -> Cache:

@@ -24,9 +24,7 @@ from homespun.ops.layers import LowRank, TokenTable, frozen
 
 class _Cache(NamedTuple):
     ids: Tensor  # by slot
-    pasts: dict[
-        int, tuple[int, dict[str, Any]]
-    ]  # by a sequence's first slot: the tokens seen, and their state
+    pasts: dict[int, tuple[int, dict[str, Any]]]  # by a sequence's first slot: the tokens seen, and their state
 
 
 class _Hook(nn.Module):
@@ -37,15 +35,11 @@ class _Hook(nn.Module):
         self.lora: LowRank | None = None
 
     def forward(self, _: nn.Module, inputs: tuple[Tensor, ...], y: Tensor) -> Tensor:
-        return (
-            y if self.lora is None else y + self.lora(inputs[0].flatten(0, -2).float()).view_as(y).to(y.dtype)
-        )
+        return y if self.lora is None else y + self.lora(inputs[0].flatten(0, -2).float()).view_as(y).to(y.dtype)
 
 
 class ForeignNetwork(Network):
-    def __init__(
-        self, config: dict[str, Any], folder: Path, context_length: int, trust_remote_code: bool
-    ) -> None:
+    def __init__(self, config: dict[str, Any], folder: Path, context_length: int, trust_remote_code: bool) -> None:
         super().__init__()
         self.inner = _load(config, folder, trust_remote_code).requires_grad_(False)
         self.product_type, self.context_length = torch.float32, context_length
@@ -55,9 +49,7 @@ class ForeignNetwork(Network):
         names = {module: name for name, module in self.inner.named_modules()}
         self.table_names = names[embedding], names[head]
         self._linears = {
-            name: module
-            for module, name in names.items()
-            if type(module) in (nn.Linear, Conv1D) and module is not head
+            name: module for module, name in names.items() if type(module) in (nn.Linear, Conv1D) and module is not head
         }
         self.transposed = any(isinstance(module, Conv1D) for module in self._linears.values())
         self.hooks = nn.ModuleList(_Hook() for _ in self._linears)
@@ -97,9 +89,7 @@ class ForeignNetwork(Network):
         if cache is not None:
             slots = cache.ids.index_copy_(0, batch.layout.slots, batch.ids)
         for segment in batch.layout.segments:
-            from_end = (
-                batch.scored[(segment.start <= batch.scored) & (batch.scored < segment.stop)] - segment.stop
-            )
+            from_end = batch.scored[(segment.start <= batch.scored) & (batch.scored < segment.stop)] - segment.stop
             if not len(from_end):
                 continue
             ids = torch.cat(
@@ -111,9 +101,7 @@ class ForeignNetwork(Network):
             seen, past = cache.pasts.get(segment.key_start, (0, {})) if cache else (0, {})
             output = self._run(ids[seen:], -int(from_end[0]), use_cache=cache is not None, **past)
             logits.append(output.logits[0, from_end].float())
-            past = {
-                name: output[name] for name in ("past_key_values", "cache_params", "state") if name in output
-            }
+            past = {name: output[name] for name in ("past_key_values", "cache_params", "state") if name in output}
             if cache and past:
                 cache.pasts[segment.key_start] = len(ids), past
         return torch.cat(logits), cache
@@ -161,13 +149,10 @@ class ForeignNetwork(Network):
     def save(self, folder: Path, dtype: torch.dtype) -> None:
         state = self.inner.state_dict(keep_vars=True)
         converted = {
-            tensor: tensor.detach().to(dtype) if tensor.is_floating_point() else tensor
-            for tensor in state.values()
+            tensor: tensor.detach().to(dtype) if tensor.is_floating_point() else tensor for tensor in state.values()
         }
         with tempfile.TemporaryDirectory(dir=folder, prefix=".") as aside, _quiet():
-            self.inner.save_pretrained(
-                aside, state_dict={name: converted[tensor] for name, tensor in state.items()}
-            )
+            self.inner.save_pretrained(aside, state_dict={name: converted[tensor] for name, tensor in state.items()})
             for file in Path(aside).iterdir():
                 with replacing(folder / file.name) as target:
                     shutil.move(file, target)
@@ -190,9 +175,7 @@ def default_config(model_type: str) -> dict[str, Any] | None:
     if model_type not in transformers.CONFIG_MAPPING:
         return None
     arguments = inspect.signature(transformers.CONFIG_MAPPING[model_type]).parameters.values()
-    plain = {
-        item.name: item.default for item in arguments if isinstance(item.default, int | float | str | None)
-    }
+    plain = {item.name: item.default for item in arguments if isinstance(item.default, int | float | str | None)}
     return plain | {"model_type": model_type}
 
 
@@ -215,13 +198,14 @@ def _load(config: dict[str, Any], folder: Path, trust_remote_code: bool) -> Any:
             built = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True).from_dict(config)
         else:
             built = transformers.AutoConfig.for_model(**config)
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
             config=built,
             dtype=torch.float32,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
         )
+    model, report = loaded
     for key, problem in (("missing_keys", "are missing"), ("unexpected_keys", "have no place in it")):
         if names := sorted(report[key]):
             raise ModelError(

@@ -1,6 +1,6 @@
 """Where a family's checkpoints, and adapters for them, keep each part of the decoder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,9 +28,7 @@ class Part(NamedTuple):
 
 def head_by_head(shape: Attention) -> Tensor:
     """The order of a fused matrix that holds each group's queries, key and value before the next group's."""
-    rows = torch.arange((shape.heads + 2 * shape.kv_heads) * shape.head_size).view(
-        shape.kv_heads, -1, shape.head_size
-    )
+    rows = torch.arange((shape.heads + 2 * shape.kv_heads) * shape.head_size).view(shape.kv_heads, -1, shape.head_size)
     return torch.cat([rows[:, :-2].flatten(), rows[:, -2].flatten(), rows[:, -1].flatten()])
 
 
@@ -50,7 +48,7 @@ class Names:
     embedding: str
     layers: str
     norms: dict[str, str]  # within a layer, by our name for each; two may be the same
-    linears: dict[str, tuple[str, ...]]  # several modules are stacked in this order
+    linears: Mapping[str, tuple[str, ...]]  # several modules are stacked in this order
     final_norm: str
     head: str = "lm_head"
     positions: str = ""

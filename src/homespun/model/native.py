@@ -90,9 +90,7 @@ class NativeNetwork(Network):
     def unfreeze(self, dtype: torch.dtype) -> None:
         for name, holder in self.weights.holders.items():
             source = self.weights.sources[name]
-            matrix = (
-                self.tables[1].matrix if name == "head" else nn.Parameter(source.read().float().contiguous())
-            )
+            matrix = self.tables[1].matrix if name == "head" else nn.Parameter(source.read().float().contiguous())
             holder.weight, source.read = FloatWeight(matrix, dtype), matrix.detach
         self.float().requires_grad_()
 

@@ -83,9 +83,7 @@ class Network(nn.Module, ABC):
         if self.soft_prompt is None:
             return x
         soft = ids < 0
-        return x.index_put(
-            (soft,), nn.functional.embedding(ids[soft] + len(self.soft_prompt), self.soft_prompt)
-        )
+        return x.index_put((soft,), nn.functional.embedding(ids[soft] + len(self.soft_prompt), self.soft_prompt))
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}

@@ -59,9 +59,7 @@ class RopeConfig(BaseModel):
                 slowing = (torch.arange(size // 2) - first) / (last - first or 0.001)
                 gain = self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
             case "longrope":  # as it is within the trained length
-                stretch = (
-                    self.factor if "factor" in self.model_fields_set else context_length / trained_length
-                )
+                stretch = self.factor if "factor" in self.model_fields_set else context_length / trained_length
                 gain = self.attention_factor or math.sqrt(1 + math.log(max(stretch, 1), trained_length))
                 return Rotary(tuple((frequencies / torch.tensor(self.short_factor)).tolist()), gain)
         slowed = torch.lerp(frequencies, frequencies / self.factor, slowing.clamp(0, 1))

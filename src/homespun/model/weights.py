@@ -60,9 +60,7 @@ class Weights:
             holder.weight = self.sources[name]  # frees what it replaces before more is allocated
             matrix = self.sources[name].read()
             if precision == "int8":
-                holder.weight = Int8Weight(
-                    matrix, arithmetic.calibrations[name], backward, centred=name == "head"
-                )
+                holder.weight = Int8Weight(matrix, arithmetic.calibrations[name], backward, centred=name == "head")
             else:
                 holder.weight = FloatWeight(matrix.to(FLOAT_TYPES[precision]))
         memory.release()
@@ -94,7 +92,7 @@ class Weights:
                 calibrations[name] = Calibration.measure(x.detach(), rows)
 
         hooks = [
-            source.register_forward_pre_hook(lambda _, inputs, name=name: watch(name, inputs[0]))  # type: ignore[misc]
+            source.register_forward_pre_hook(lambda _, inputs, name=name: watch(name, inputs[0]))
             for name, source in self.sources.items()
         ]
         try:

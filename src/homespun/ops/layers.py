@@ -105,17 +105,13 @@ class StreamedWeight(FrozenWeight):
 
     def multiply(self, x: Tensor) -> Tensor:
         y = x.new_empty(len(x), self.shape[0])
-        for piece, part in zip(
-            self.read().split(self.ROWS_AT_ONCE), y.split(self.ROWS_AT_ONCE, dim=1), strict=True
-        ):
+        for piece, part in zip(self.read().split(self.ROWS_AT_ONCE), y.split(self.ROWS_AT_ONCE, dim=1), strict=True):
             torch.mm(x, piece.float().T, out=part)
         return y
 
     def backward(self, dy: Tensor) -> Tensor:
         dx = dy.new_zeros(len(dy), self.shape[1])
-        for piece, part in zip(
-            self.read().split(self.ROWS_AT_ONCE), dy.split(self.ROWS_AT_ONCE, dim=1), strict=True
-        ):
+        for piece, part in zip(self.read().split(self.ROWS_AT_ONCE), dy.split(self.ROWS_AT_ONCE, dim=1), strict=True):
             dx.addmm_(part, piece.float())
         return dx
 
@@ -142,10 +138,10 @@ class LowRank(nn.Module):
         """What the layer's outputs gain."""
         if (mask := self.draw_mask(len(x))) is not None:
             x = self.drop(x, mask)
-        return self.scale * sum(
-            F.pad(x @ down @ self.up[start:stop].T, (start, len(self.up) - stop))
-            for down, (start, stop) in zip(self.down.unbind(1), self.spans, strict=True)
-        )
+        change = x.new_zeros(len(x), len(self.up))
+        for down, (start, stop) in zip(self.down.unbind(1), self.spans, strict=True):
+            change[:, start:stop] = self.scale * (x @ down) @ self.up[start:stop].T
+        return change
 
     @torch.no_grad()
     def add_to(self, matrix: Tensor) -> Tensor:
@@ -161,9 +157,7 @@ class LowRank(nn.Module):
             return None
         count = tokens * len(self.down)
         # Each random word decides four inputs, since drawing is what dropout spends its time on.
-        words = torch.empty(-(-count // 4), dtype=torch.int64, device=self.down.device).random_(
-            -(2**63), None
-        )
+        words = torch.empty(-(-count // 4), dtype=torch.int64, device=self.down.device).random_(-(2**63), None)
         return words.view(torch.int16)[:count].view(tokens, -1) >= int(self.dropout * 2**16) - 2**15
 
     def drop(self, x: Tensor, mask: Tensor) -> Tensor:
@@ -214,9 +208,7 @@ class Head(nn.Module):
 
     ROW_MULTIPLE = 16
 
-    def __init__(
-        self, table: TokenTable, vocabulary: int, weight: Weight, bias: Tensor | None = None
-    ) -> None:
+    def __init__(self, table: TokenTable, vocabulary: int, weight: Weight, bias: Tensor | None = None) -> None:
         super().__init__()
         self.table = table
         self.vocabulary = vocabulary

@@ -1,5 +1,6 @@
 """Every op in plain PyTorch: the portable path, and the definition that tuned kernels are tested against."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -10,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from homespun.ops.layers import Head, Linear, Nonlinearity, Norm
 from homespun.ops.layout import Attention, LayerCache, Layout, Rotation, Segment
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -85,9 +86,7 @@ def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
 
-def _attend_segment(
-    queries: Tensor, keys: Tensor, values: Tensor, shape: Attention, segment: Segment
-) -> Tensor:
+def _attend_segment(queries: Tensor, keys: Tensor, values: Tensor, shape: Attention, segment: Segment) -> Tensor:
     seen = [*range(segment.prefix_start, segment.prefix_stop), *range(segment.key_start, segment.key_stop)]
     distance = torch.tensor(segment.positions)[:, None] - torch.arange(len(seen))
     mask = (distance >= 0) & (distance < (shape.window or len(seen)))

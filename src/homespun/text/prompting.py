@@ -22,9 +22,7 @@ class Prompting:
         if isinstance(prompt, str):
             check_unicode(prompt)
             if raw or not (self.system or (self.wraps and self.template)):
-                return self.tokenizer.encode(prompt) or [
-                    self.tokenizer.end
-                ]  # what follows an end is a beginning
+                return self.tokenizer.encode(prompt) or [self.tokenizer.end]  # what follows an end is a beginning
             prompt = [{"role": "user", "content": prompt}]
         if not (messages := [item for item in prompt if isinstance(item, dict)]):
             return [int(item) for item in prompt if not isinstance(item, dict)]
@@ -37,6 +35,4 @@ def check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise DataError(
-            f"The text has half a character, {text[error.start]!a}, which is not valid Unicode."
-        ) from None
+        raise DataError(f"The text has half a character, {text[error.start]!a}, which is not valid Unicode.") from None

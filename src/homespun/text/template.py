@@ -106,9 +106,7 @@ class ChatTemplate:
         """The special token that the template writes after an answer, if it writes one."""
         after = self.render([_QUESTION, {"role": "assistant", "content": _MARK}]).rpartition(_MARK)[2]
         added = self._tokenizer.backend.get_added_tokens_decoder()
-        tokens = (
-            added[index].content for index in self._tokenizer.encode(after, opening=False) if index in added
-        )
+        tokens = (added[index].content for index in self._tokenizer.encode(after, opening=False) if index in added)
         return next((token for token in tokens if token.strip()), None)
 
     def last_question(self, prompt: str) -> str:
@@ -149,10 +147,7 @@ def _calls_as_text(messages: list[Message]) -> list[Message]:
             result = f"<tool_response>\n{message['content']}\n</tool_response>"
             written.append({"role": "user", "content": "\n".join([*earlier, result])})
             continue
-        calls = [
-            f"<tool_call>\n{to_json(call['function'])}\n</tool_call>"
-            for call in message.get("tool_calls", ())
-        ]
+        calls = [f"<tool_call>\n{to_json(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())]
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         written.append(rest | {"content": "\n".join(filter(None, [message["content"], *calls]))})
     return written

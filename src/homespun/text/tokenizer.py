@@ -31,9 +31,7 @@ class Tokenizer:
     def read(cls, folder: Path, trust_remote_code: bool = False) -> "Tokenizer":
         config = _optional_json(folder / "special_tokens_map.json")
         config |= {
-            key: value
-            for key, value in _optional_json(folder / "tokenizer_config.json").items()
-            if value is not None
+            key: value for key, value in _optional_json(folder / "tokenizer_config.json").items() if value is not None
         }
         if (template := folder / "chat_template.jinja").exists():
             config["chat_template"] = read_text(template)
@@ -41,9 +39,7 @@ class Tokenizer:
             backend = _read_backend(folder, config, trust_remote_code)
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"Cannot load the tokenizer in {folder}: {error}") from error
-        for _, token in sorted(
-            (int(index), token) for index, token in config.get("added_tokens_decoder", {}).items()
-        ):
+        for _, token in sorted((int(index), token) for index, token in config.get("added_tokens_decoder", {}).items()):
             if backend.token_to_id(token["content"]) is None:
                 backend.add_tokens([tokenizers.AddedToken(**token)])
         model_config = _optional_json(folder / "config.json")
@@ -55,9 +51,7 @@ class Tokenizer:
 
     def save(self, folder: Path, template: str | None) -> None:
         write_bytes(folder / "tokenizer.json", self.serialized().encode())
-        config = {
-            key: value for key, value in self.config.items() if key not in ("chat_template", "auto_map")
-        }
+        config = {key: value for key, value in self.config.items() if key not in ("chat_template", "auto_map")}
         # This class takes tokenizer.json as it is, as we do.
         write_json(folder / "tokenizer_config.json", config | {"tokenizer_class": "PreTrainedTokenizerFast"})
         if template is not None:
@@ -75,20 +69,14 @@ class Tokenizer:
     def special(self) -> dict[str, str]:
         """The text of `bos_token`, `eos_token` and their like, where there is one."""
         named = {name: self.config.get(name) for name in _SPECIAL}
-        return {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in named.items()
-            if token
-        }
+        return {name: token["content"] if isinstance(token, dict) else token for name, token in named.items() if token}
 
     @property
     def end(self) -> int:
         """The token that closes a document."""
         index = self.backend.token_to_id(self.special.get("eos_token", ""))
         if index is None:
-            raise ModelError(
-                "The tokenizer has no end token. Name one as eos_token in its tokenizer_config.json."
-            )
+            raise ModelError("The tokenizer has no end token. Name one as eos_token in its tokenizer_config.json.")
         return index
 
     @property
@@ -96,12 +84,12 @@ class Tokenizer:
         """fairseq's models have no newline, and write their end token in its place."""
         return self.config.get("newlinemode") == "s"
 
-    def add(self, tokens: Sequence[str], special: bool = False) -> list[int]:
+    def spelling(self, token: int) -> str:
+        return self.backend.id_to_token(token) or ""
+
+    def add(self, tokens: Sequence[str], special: bool = False) -> None:
         """Those that it has already keep their ids."""
-        self.backend.add_tokens(
-            [tokenizers.AddedToken(token, special=special, normalized=False) for token in tokens]
-        )
-        return [self.backend.token_to_id(token) for token in tokens]
+        self.backend.add_tokens([tokenizers.AddedToken(token, special=special, normalized=False) for token in tokens])
 
     @property
     def template(self) -> str | None:
@@ -117,26 +105,20 @@ class Tokenizer:
 
     def encode_pieces(self, pieces: Sequence[tuple[str, bool]]) -> list[np.ndarray]:
         """In parallel. Each piece is a text, and whether it goes on from an earlier one."""
-        encodings = self.backend.encode_batch_fast(
-            [_ANCHOR * goes_on + self._spelt(text) for text, goes_on in pieces]
-        )
+        encodings = self.backend.encode_batch_fast([_ANCHOR * goes_on + self._spelt(text) for text, goes_on in pieces])
         return [
             np.array(encoding.ids, np.int32)[self._anchor_length * goes_on :]
             for encoding, (_, goes_on) in zip(encodings, pieces, strict=True)
         ]
 
-    def encode_located(
-        self, texts: Sequence[str], goes_on: bool = False
-    ) -> list[tuple[np.ndarray, np.ndarray]]:
+    def encode_located(self, texts: Sequence[str], goes_on: bool = False) -> list[tuple[np.ndarray, np.ndarray]]:
         """In parallel: each text's tokens, and the characters start:stop that each token stands for."""
         skipped, located = self._anchor_length * goes_on, []
         encodings = self.backend.encode_batch([_ANCHOR * goes_on + self._spelt(text) for text in texts])
         for text, encoding in zip(texts, encodings, strict=True):
             places = np.array(encoding.offsets, np.int64).reshape(-1, 2)[skipped:] - goes_on
             if self.ends_lines:
-                places = np.cumsum([0, *(len(self._spelt(character)) for character in text)]).searchsorted(
-                    places
-                )
+                places = np.cumsum([0, *(len(self._spelt(character)) for character in text)]).searchsorted(places)
             located.append((np.array(encoding.ids, np.int32)[skipped:], places))
         return located
 
@@ -178,9 +160,7 @@ def _optional_json(path: Path) -> dict[str, Any]:
 def _read_backend(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> tokenizers.Tokenizer:
     if (folder / "tokenizer.json").exists():
         return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    if not any(
-        (folder / name).exists() for name in ("vocab.json", "tokenizer.model", "sentencepiece.bpe.model")
-    ):
+    if not any((folder / name).exists() for name in ("vocab.json", "tokenizer.model", "sentencepiece.bpe.model")):
         raise FileNotFoundError("there is no tokenizer.json, vocab.json or tokenizer.model")
     from transformers import AutoTokenizer
 

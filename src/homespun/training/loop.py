@@ -45,9 +45,7 @@ class Loop:
     @property
     def finished(self) -> bool:
         progress = self.state.progress
-        return progress.step >= self.steps or progress.evals_since_best >= (
-            self.settings.patience or math.inf
-        )
+        return progress.step >= self.steps or progress.evals_since_best >= (self.settings.patience or math.inf)
 
     def run(self) -> None:
         """Until it is finished or asked to stop. Ctrl-C saves, and is then passed on."""
@@ -61,9 +59,7 @@ class Loop:
                     self.callbacks.on_step(step, self.steps)
                 stopping = self.finished or self.interrupted.is_set() or self.callbacks.should_stop()
                 if stopping or (
-                    progress.step % save_every == 0
-                    if save_every
-                    else time.monotonic() - saved_at > SAVE_SECONDS
+                    progress.step % save_every == 0 if save_every else time.monotonic() - saved_at > SAVE_SECONDS
                 ):
                     self.save()
                     saved_at = time.monotonic()
@@ -83,9 +79,7 @@ class Loop:
         if (loss := self._accumulate(examples)) is None:
             return None
         gradients = [
-            parameter.grad
-            for parameter in self.state.optimizer.parameters.values()
-            if parameter.grad is not None
+            parameter.grad for parameter in self.state.optimizer.parameters.values() if parameter.grad is not None
         ]
         norm = torch.nn.utils.get_total_norm(gradients).item() / examples.targets
         if not math.isfinite(loss + norm):
@@ -95,7 +89,7 @@ class Loop:
                 else "Lower --lr"
             )
             raise RunError(
-                f"The loss or its gradient is not finite at step {progress.step + 1}, so that step was not taken. {mend}."
+                f"The loss or its gradient is not finite at step {progress.step + 1}, which was not taken. {mend}."
             )
         shrink = min(1.0, self.settings.clip / (norm + 1e-6)) if self.settings.clip else 1.0
         for gradient in gradients:
@@ -121,9 +115,7 @@ class Loop:
                 if self.interrupted.is_set():
                     return None
                 recompute = (
-                    len(batch.ids) > self.room.keeping
-                    if self.settings.recompute is None
-                    else self.settings.recompute
+                    len(batch.ids) > self.room.keeping if self.settings.recompute is None else self.settings.recompute
                 )
                 loss = network.loss(batch, recompute)
                 loss.backward()
@@ -132,11 +124,7 @@ class Loop:
 
     def _check_precision(self) -> None:
         progress = self.state.progress
-        if (
-            self.auto_precision
-            and progress.gradient_cosine
-            and progress.tokens - progress.checked_at >= CHECK_EVERY
-        ):
+        if self.auto_precision and progress.gradient_cosine and progress.tokens - progress.checked_at >= CHECK_EVERY:
             progress.gradient_cosine, progress.checked_at = (
                 self.auto_precision.check_again(progress.step),
                 progress.tokens,

@@ -42,13 +42,8 @@ def measure_room(network: Network, settings: TrainSettings, longest: int) -> Roo
 
     compact = network.weights.arithmetic and network.weights.arithmetic.precision == "int8"
     qkv, up = (sum(spec.output_widths(0, name)) for name in ("qkv", "up"))
-    norms = (
-        2 * spec.width * (1 + 2 * (settings.method == "full") + 2 * spec.output_norms)
-        + 3 * qkv * spec.head_norms
-    )
-    layer = 1.1 * (
-        4 * (norms + qkv + spec.input_width(0, "out") + 7 * settings.rank) + (2 if compact else 4) * up
-    )
+    norms = 2 * spec.width * (1 + 2 * (settings.method == "full") + 2 * spec.output_norms) + 3 * qkv * spec.head_norms
+    layer = 1.1 * (4 * (norms + qkv + spec.input_width(0, "out") + 7 * settings.rank) + (2 if compact else 4) * up)
     redone = 4 * spec.width * spec.layers + 3 * layer
     room = Room(int(spare / (layer * (spec.layers + 2))), int(spare / redone))
     if settings.memory and room.recomputing < longest:
@@ -63,7 +58,7 @@ def measure_room(network: Network, settings: TrainSettings, longest: int) -> Roo
 def choose_micro_batch(network: Network, examples: Examples, settings: TrainSettings, room: Room) -> int:
     if not isinstance(network, NativeNetwork):
         return 1  # Transformers is given one example at a time in any case
-    some = list(examples.select(slice(None, None, max(1, len(examples) // 64))))
+    some = list(examples.spread(64))
     shared = network.soft_length + (shared_length(some) if len(some) > 1 else 0)
     usual = FULL_MICRO_BATCH if settings.method == "full" else MICRO_BATCH
     wanted = max(usual, (1 + OWN_FOR_EACH_SHARED) * shared if shared > usual / OWN_FOR_EACH_SHARED else 0)

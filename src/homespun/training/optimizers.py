@@ -62,10 +62,7 @@ class Adafactor(Optimizer):
         for name, parameter in live.items():
             assert parameter.grad is not None
             if parameter.ndim == 1:
-                change = (
-                    parameter.grad
-                    * self.state[f"square/{name}"].lerp_(parameter.grad**2 + 1e-30, news).rsqrt()
-                )
+                change = parameter.grad * self.state[f"square/{name}"].lerp_(parameter.grad**2 + 1e-30, news).rsqrt()
             else:
                 gradient = parameter.grad.flatten(1)
                 squares = [gradient.norm(dim=axis).square() / gradient.shape[axis] + 1e-30 for axis in (1, 0)]
@@ -76,7 +73,7 @@ class Adafactor(Optimizer):
             change *= rate
             if self.settings.momentum:
                 change = self.state[f"mean/{name}"].lerp_(change, 1 - self.settings.momentum)
-            parameter -= change
+            parameter.sub_(change)
 
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW, "adafactor": Adafactor}

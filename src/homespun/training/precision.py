@@ -20,9 +20,7 @@ from homespun.model.network import Network
 from homespun.model.weights import Arithmetic
 from homespun.ops.cpu import memory, probe, processor
 
-ACCEPTED = (
-    0.993  # the least cosine on a sample; there is a margin, since another sample must still reach 0.99
-)
+ACCEPTED = 0.993  # the least cosine on a sample; there is a margin, since another sample must still reach 0.99
 AIMED_AT = 0.997  # when matrices are moved to fp32
 MOST_IN_FP32 = 0.8  # the share of weights beyond which nothing is gained
 SMALLEST_MODEL = 5_000_000  # weights; with fewer, the products are not where time goes
@@ -56,14 +54,13 @@ class AutoPrecision:
         if (cosine := _cosine(self._gradient(batch), wanted)) >= ACCEPTED or not wanted.any():
             return cosine
         self._use(
-            replace(
-                arithmetic_for(self.network, before.precision, calibration), kept_in_fp32=before.kept_in_fp32
-            )
+            replace(arithmetic_for(self.network, before.precision, calibration), kept_in_fp32=before.kept_in_fp32)
         )
         if not (settled := self._settle(batch, wanted)):
             self._use(Arithmetic("fp32"))
         self.callbacks.on_message(
-            f"The gradient's cosine had fallen to {cosine:.4f}. {describe(self.network, self.weights.arithmetic, settled)}"
+            f"The gradient's cosine had fallen to {cosine:.4f}. "
+            f"{describe(self.network, self.weights.arithmetic, settled)}"
         )
         return settled
 
@@ -76,9 +73,7 @@ class AutoPrecision:
         harm = {}
         for group in track(self._groups(), "Finding what needs fp32", self.callbacks):
             with self.weights.exact(sizes.keys() - group):
-                harm[group] = (1 - _cosine(self._gradient(batch), wanted)) / sum(
-                    sizes[name] for name in group
-                )
+                harm[group] = (1 - _cosine(self._gradient(batch), wanted)) / sum(sizes[name] for name in group)
         kept = arithmetic.kept_in_fp32
         for group in sorted(harm, key=harm.__getitem__, reverse=True):
             kept |= group
@@ -114,9 +109,7 @@ class AutoPrecision:
 
     def _gradient(self, batch: Batch) -> Tensor:
         parameters = list(self.network.trainable().values())
-        return torch.cat(
-            [part.flatten() for part in torch.autograd.grad(self.network.loss(batch), parameters)]
-        )
+        return torch.cat([part.flatten() for part in torch.autograd.grad(self.network.loss(batch), parameters)])
 
 
 def sample_crops(examples: Examples, soft_length: int, seed: Sequence[int]) -> Iterator[Example]:
@@ -138,19 +131,16 @@ def take(crops: Iterator[Example], tokens: int) -> list[Example]:
 
 def describe(network: Network, arithmetic: Arithmetic | None, cosine: float | None) -> str:
     assert arithmetic
-    text = f"Precision: {arithmetic.precision}" + f" ({processor.DESCRIPTION})" * (
-        arithmetic.precision == "int8"
-    )
+    text = f"Precision: {arithmetic.precision}" + f" ({processor.DESCRIPTION})" * (arithmetic.precision == "int8")
     if arithmetic.kept_in_fp32 and isinstance(network, NativeNetwork):
         sizes = network.weights.sizes
-        text += f", with {sum(sizes[name] for name in arithmetic.kept_in_fp32) / sum(sizes.values()):.0%} of the weights in fp32"
+        share = sum(sizes[name] for name in arithmetic.kept_in_fp32) / sum(sizes.values())
+        text += f", with {share:.0%} of the weights in fp32"
     return text + (f"; gradient cosine against fp32 {cosine:.4f}." if cosine else ".")
 
 
 def _cosine(got: Tensor, wanted: Tensor) -> float:
-    pieces = zip(
-        got.split(2**16), wanted.split(2**16), strict=True
-    )  # one long fp32 sum would lose the last digits
+    pieces = zip(got.split(2**16), wanted.split(2**16), strict=True)  # one long fp32 sum would lose the last digits
     pairs = (torch.stack(pair).double() for pair in pieces)
     products = torch.stack([pair @ pair.T for pair in pairs]).sum(dim=0)
     cosine = (products[0, 1] / products.diagonal().prod().sqrt()).item()

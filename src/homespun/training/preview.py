@@ -69,10 +69,7 @@ def _spans(example: Example, tokenizer: Tokenizer) -> list[Span]:
         for token, trained in zip(example.ids.tolist(), example.trained.tolist(), strict=True)
     ]
     pieces.append((pieces[-1][0], stream.rest()))
-    return [
-        Span("".join(text for _, text in run), trained)
-        for trained, run in groupby(pieces, lambda piece: piece[0])
-    ]
+    return [Span("".join(text for _, text in run), trained) for trained, run in groupby(pieces, lambda piece: piece[0])]
 
 
 def _write_array(examples: Examples, path: Path, vocabulary: int, callbacks: Callbacks) -> None:

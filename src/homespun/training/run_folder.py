@@ -38,9 +38,7 @@ class RunFolder:
             and path.exists()
             and ({item.name for item in path.iterdir()} - leftovers or any(path.glob("checkpoints/*")))
         ):
-            raise RunError(
-                f"{path} is not empty, and is not a run that can be resumed. Choose another --out."
-            )
+            raise RunError(f"{path} is not empty, and is not a run that can be resumed. Choose another --out.")
 
     @property
     def checkpoints(self) -> list[Path]:
@@ -100,7 +98,8 @@ class RunFolder:
             return True
         if self.has_progress:
             raise RunError(
-                f"{self.path} has no checkpoint to resume from. To train on from its weights, give it as the model, with another --out."
+                f"{self.path} has no checkpoint to resume from. "
+                "To train on from its weights, give it as the model, with another --out."
             )
         return False
 

@@ -13,7 +13,7 @@ SHOWN_CHARACTERS = 300
 def choose_questions(model: Model, examples: Examples, count: int) -> list[Question]:
     """Of plain text, the opening is the prompt."""
     questions = []
-    for example in examples.select(slice(count)):
+    for example in examples.spread(count):
         if example.first_target == 1:
             example.trained[: min(OPENING_TOKENS, len(example.ids) // 2)] = False
         questions.append(questions_in(example, model.tokenizer, model.stop_tokens)[0])

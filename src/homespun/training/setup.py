@@ -77,15 +77,13 @@ def make_trainable(
     elif not model.blueprint.adapter:
         attach(network, new_soft_prompt(network, tokenizer, settings))
 
-    some = examples.select(slice(None, None, max(1, len(examples) // 200)))
+    some = examples.spread(200)
     used = set(np.unique(np.concatenate([example.ids for example in some])).tolist())
     markers = {
-        token
-        for token in tokenizer.backend.get_added_tokens_decoder()
-        if token in used and token < known_tokens
+        token for token in tokenizer.backend.get_added_tokens_decoder() if token in used and token < known_tokens
     }
     if untrained := find_untrained(network, markers - set(network.tables[0].changed.tolist())):
-        names = ", ".join(map(tokenizer.backend.id_to_token, untrained))
+        names = ", ".join(map(tokenizer.spelling, untrained))
         callbacks.on_message(f"The base has never learnt {names}, so the rows for that are trained too.")
     train_rows(network, [*untrained, *range(known_tokens, len(tokenizer))])
 

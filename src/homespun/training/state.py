@@ -53,9 +53,7 @@ class State:
 
     def remember_as_best(self) -> None:
         self.best.clear()
-        self.best |= {
-            name: parameter.detach().clone() for name, parameter in self.optimizer.parameters.items()
-        }
+        self.best |= {name: parameter.detach().clone() for name, parameter in self.optimizer.parameters.items()}
 
     @contextmanager
     def at_best(self) -> Iterator[None]:
@@ -75,9 +73,7 @@ class State:
         self.progress.precision = self.arithmetic.precision
         self.progress.kept_in_fp32 = sorted(self.arithmetic.kept_in_fp32)
         tensors = self._live() | {f"best/{name}": tensor for name, tensor in self.best.items()}
-        tensors |= {
-            f"calibration/{name}": torch.stack(rows) for name, rows in self.arithmetic.calibrations.items()
-        }
+        tensors |= {f"calibration/{name}": torch.stack(rows) for name, rows in self.arithmetic.calibrations.items()}
         write_tensors(path, tensors, progress=self.progress.model_dump_json())
 
     def read(self, path: Path) -> None:
@@ -95,11 +91,7 @@ class State:
                 for name, tensor in live.items():
                     tensor.copy_(file.get_tensor(name))
                 best, calibrations = (
-                    {
-                        name.removeprefix(kind): file.get_tensor(name)
-                        for name in names
-                        if name.startswith(kind)
-                    }
+                    {name.removeprefix(kind): file.get_tensor(name) for name in names if name.startswith(kind)}
                     for kind in ("best/", "calibration/")
                 )
         except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
@@ -109,7 +101,5 @@ class State:
         self.arithmetic = Arithmetic(progress.precision, frozenset(progress.kept_in_fp32), measured)
 
     def _live(self) -> dict[str, Tensor]:
-        weights = {
-            f"weights/{name}": parameter.detach() for name, parameter in self.optimizer.parameters.items()
-        }
+        weights = {f"weights/{name}": parameter.detach() for name, parameter in self.optimizer.parameters.items()}
         return weights | self.optimizer.state

@@ -25,9 +25,7 @@ def tracking(settings: TrainSettings, folder: Path, done: int) -> Iterator[Calla
         trackers = [stack.enter_context(_TRACKERS[name](settings, folder, done)) for name in settings.log_to]
 
         def send(step: Step) -> None:
-            values: dict[str, Any] = {
-                name: value for name, value in step._asdict().items() if value is not None
-            }
+            values: dict[str, Any] = {name: value for name, value in step._asdict().items() if value is not None}
             number = values.pop("step")
             for tracker in trackers:
                 tracker(number, values)

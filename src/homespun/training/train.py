@@ -64,9 +64,7 @@ def train(
     """Trains, or resumes the run in `out`. `options` are those of `TrainSettings`."""
     settings, folder = TrainSettings.of(settings, options), RunFolder(Path(out).expanduser())
     check_trackers(settings)
-    if (
-        folder.stored and folder.stored.base.name == str(model) and not settings.revision
-    ):  # the hub may have moved on
+    if folder.stored and folder.stored.base.name == str(model) and not settings.revision:  # the hub may have moved on
         settings = TrainSettings.of(settings, {"revision": folder.stored.base.revision})
     blueprint = (
         design_model(model, settings, settings.seed)
@@ -110,9 +108,7 @@ def _read_data(
         given = prepare_for(blueprint, settings.eval, whole, callbacks, tokenize, soft_length)
         examples, held_out, fingerprints.eval = prepared.examples, given.examples, given.summary.fingerprint
         if shared := held_out.count_shared_with(examples):
-            callbacks.on_warning(
-                f"{shared:,} of the {len(held_out):,} --eval examples are in the training data too."
-            )
+            callbacks.on_warning(f"{shared:,} of the {len(held_out):,} --eval examples are in the training data too.")
     else:
         examples, held_out = prepared.examples.hold_out(settings.held_out)
     if not len(held_out) and (settings.keep_best or settings.eval_every):
@@ -134,17 +130,11 @@ class _Run:
         self.settings, self.folder, self.record, self.callbacks = settings, folder, record, callbacks
         self.steps = count_steps(settings, len(examples))
         self.state = State(OPTIMIZERS[settings.optimizer](self.network.trainable(), settings))
-        self.questions = samples.choose_questions(
-            model, held_out if len(held_out) else examples, settings.samples
-        )
+        self.questions = samples.choose_questions(model, held_out if len(held_out) else examples, settings.samples)
         self.history: list[Step] = []
         self._published = 0
         self.auto = None
-        if (
-            settings.precision == "auto"
-            and settings.method != "full"
-            and isinstance(self.network, NativeNetwork)
-        ):
+        if settings.precision == "auto" and settings.method != "full" and isinstance(self.network, NativeNetwork):
             self.auto = AutoPrecision(self.network, examples, settings.seed, callbacks)
 
     def run(self) -> Training:
@@ -161,17 +151,13 @@ class _Run:
             and progress.step == self.steps == stored.result["steps"]
             and stored.result["finished"]
         ):
-            self.callbacks.on_message(
-                f"{self.folder.path} is finished. Ask for more epochs or steps to go on."
-            )
+            self.callbacks.on_message(f"{self.folder.path} is finished. Ask for more epochs or steps to go on.")
             return Training.model_validate(stored.result)
         if progress.step:
             self.callbacks.on_message(f"Resuming from step {progress.step:,} of {self.steps:,}.")
         self._set_precision(resumed)
 
-        room = measure_room(
-            self.network, settings, int(self.examples.lengths.max()) + self.network.soft_length
-        )
+        room = measure_room(self.network, settings, int(self.examples.lengths.max()) + self.network.soft_length)
         budget_changed = stored and any(
             stored.settings.get(name) != self.record.settings[name] for name in ("memory", "micro_batch")
         )
@@ -181,9 +167,7 @@ class _Run:
             )
         if not progress.step:
             progress.warmup = default_warmup(self.steps) if settings.warmup is None else settings.warmup
-        self.callbacks.on_message(
-            f"Training {self._count_parameters():,} parameters for {self.steps:,} steps."
-        )
+        self.callbacks.on_message(f"Training {self._count_parameters():,} parameters for {self.steps:,} steps.")
         if not resumed:
             self._look_before()
             self.folder.save(state, settings.keep)
@@ -277,7 +261,5 @@ class _Run:
 
     def _count_parameters(self) -> int:
         loras = [site.holder.lora for site in self.network.sites() if site.holder.lora]
-        unused = sum(
-            lora.rank * (len(lora.up) - sum(stop - start for start, stop in lora.spans)) for lora in loras
-        )
+        unused = sum(lora.rank * (len(lora.up) - sum(stop - start for start, stop in lora.spans)) for lora in loras)
         return sum(parameter.numel() for parameter in self.state.optimizer.parameters.values()) - unused

@@ -95,13 +95,7 @@ class Falcon(RotaryFamily):
 
     def spec(self) -> Spec:
         heads, size = self.num_attention_heads, self.hidden_size // self.num_attention_heads
-        kv_heads = (
-            (self.num_kv_heads or heads)
-            if self.new_decoder_architecture
-            else 1
-            if self.multi_query
-            else heads
-        )
+        kv_heads = (self.num_kv_heads or heads) if self.new_decoder_architecture else 1 if self.multi_query else heads
         return Spec(
             family=self.model_type,
             vocabulary=self.vocab_size,
@@ -111,8 +105,7 @@ class Falcon(RotaryFamily):
             attention=(Attention(heads, kv_heads, size, size**-0.5),) * self.num_hidden_layers,
             nonlinearity=nonlinearity(self.activation),
             norm_eps=self.layer_norm_epsilon,
-            rotary=(self.rope.rotary(size, self.max_position_embeddings, self.rope_theta),)
-            * self.num_hidden_layers,
+            rotary=(self.rope.rotary(size, self.max_position_embeddings, self.rope_theta),) * self.num_hidden_layers,
             tied_head=self.tie_word_embeddings,
             biased=frozenset(LINEARS * self.bias),
             parallel=self.parallel_attn,

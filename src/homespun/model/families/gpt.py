@@ -63,9 +63,7 @@ class Gpt2(_Gpt):
         return self.shared_spec(self.n_embd, self.n_inner)(
             context_length=self.n_positions,
             attention=tuple(
-                Attention(
-                    self.n_head, self.n_head, size, scale / (1 + layer * self.scale_attn_by_inverse_layer_idx)
-                )
+                Attention(self.n_head, self.n_head, size, scale / (1 + layer * self.scale_attn_by_inverse_layer_idx))
                 for layer in range(self.n_layer)
             ),
             positions="learned",

@@ -64,9 +64,7 @@ class Llama(RotaryFamily):
             width=self.hidden_size,
             inner_width=self.intermediate_size,
             context_length=self.rope.reach(self.max_position_embeddings),
-            attention=tuple(
-                Attention(heads, kv_heads, size, size**-0.5, self.window(layer)) for layer in layers
-            ),
+            attention=tuple(Attention(heads, kv_heads, size, size**-0.5, self.window(layer)) for layer in layers),
             nonlinearity=nonlinearity(self.hidden_act, gated=True),
             norm_eps=self.rms_norm_eps,
             centred_norm=False,
@@ -94,11 +92,7 @@ class _Qwen(Llama):
     layer_types: list[LayerType] | None = None
 
     def window(self, layer: int) -> int | None:
-        slides = (
-            self.layer_types[layer] == "sliding_attention"
-            if self.layer_types
-            else layer >= self.max_window_layers
-        )
+        slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else layer >= self.max_window_layers
         return self.sliding_window if slides and self.use_sliding_window else None
 
 
@@ -122,23 +116,17 @@ class Phi3(Mistral):
 
     def names(self) -> Names:
         names = super().names()
-        return replace(
-            names, linears=names.linears | {"qkv": ("self_attn.qkv_proj",), "up": ("mlp.gate_up_proj",)}
-        )
+        return replace(names, linears={**names.linears, "qkv": ("self_attn.qkv_proj",), "up": ("mlp.gate_up_proj",)})
 
     @property
     def rope(self) -> RopeConfig:
         rope = super().rope
         if rope.kind == "yarn":  # its earliest configs meant LongRoPE by this
             rope = rope.model_copy(update={"kind": "longrope"})
-        return rope.model_copy(
-            update={"original_max_position_embeddings": self.original_max_position_embeddings}
-        )
+        return rope.model_copy(update={"original_max_position_embeddings": self.original_max_position_embeddings})
 
     def rotary(self, layer: int, head_size: int) -> Rotary:
-        return self.rope.rotary(
-            head_size, self.max_position_embeddings, self.rope_theta, self.partial_rotary_factor
-        )
+        return self.rope.rotary(head_size, self.max_position_embeddings, self.rope_theta, self.partial_rotary_factor)
 
 
 class Gemma3(Llama):
@@ -177,16 +165,13 @@ class Gemma3(Llama):
         return self.sliding_window if (layer + 1) % self.sliding_window_pattern else None
 
     def rotary(self, layer: int, head_size: int) -> Rotary:
-        ropes, length = self.ropes or {}, self.max_position_embeddings
+        ropes: dict[LayerType, RopeConfig] = self.ropes or {}
+        length = self.max_position_embeddings
         if self.window(layer):
-            return ropes.get("sliding_attention", RopeConfig()).rotary(
-                head_size, length, self.rope_local_base_freq
-            )
+            return ropes.get("sliding_attention", RopeConfig()).rotary(head_size, length, self.rope_local_base_freq)
         return ropes.get("full_attention", self.rope).rotary(head_size, length, self.rope_theta)
 
     def spec(self) -> Spec:
         spec = super().spec()
         attention = tuple(shape._replace(scale=self.query_pre_attn_scalar**-0.5) for shape in spec.attention)
-        return replace(
-            spec, attention=attention, norm_offset=1.0, output_norms=True, embedding_scale=spec.width**0.5
-        )
+        return replace(spec, attention=attention, norm_offset=1.0, output_norms=True, embedding_scale=spec.width**0.5)

@@ -142,9 +142,7 @@ def _block(job: _Job, segment: Pointer, kv_head: int, first: int) -> _Block:
 
 
 @routine
-def _load_queries(
-    job: _Job, block: _Block, queries: Pointer, transposed: Pointer, positions: Pointer
-) -> None:
+def _load_queries(job: _Job, block: _Block, queries: Pointer, transposed: Pointer, positions: Pointer) -> None:
     """After a block's worth of `positions` come the queries' slopes."""
     size, slopes = job.qkv.shape[2], positions + BLOCK
     for row in range(block.rows, BLOCK):
@@ -230,9 +228,7 @@ def _forward_block(job: _Job, segment: Pointer, block: _Block, scratch: np.ndarr
         for row in range(rows if begun else 0):
             for k in range(row * size, (row + 1) * size, LANES):
                 store(mixed + k, load(mixed + k) * fades[row])
-        multiply(
-            mixed, size, scores, 1, BLOCK, at(job.values, block.kv_head, slot), size, rows, size, count, begun
-        )
+        multiply(mixed, size, scores, 1, BLOCK, at(job.values, block.kv_head, slot), size, rows, size, count, begun)
         position, begun = position + count, True
 
     for row in range(rows):

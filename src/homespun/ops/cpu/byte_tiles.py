@@ -80,10 +80,7 @@ def _widen(builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
 
 @instruction(_sums(int_pointer))
 def _begin(builder: ir.IRBuilder, starts: ir.Value) -> ir.Value:
-    rows = [
-        builder.bitcast(spread(builder, read(builder, starts, I32, row), _OUTPUTS), _SUMS)
-        for row in range(ROWS)
-    ]
+    rows = [builder.bitcast(spread(builder, read(builder, starts, I32, row), _OUTPUTS), _SUMS) for row in range(ROWS)]
     return cgutils.pack_array(builder, [row for row in rows for _ in range(_VECTORS)])
 
 
@@ -92,9 +89,7 @@ def _in_order(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     if BYTE_PRODUCT == "portable":
         return value
     register = "w" if BYTE_PRODUCT == "sdot" else "v"
-    return builder.asm(
-        ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], side_effect=True
-    )
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], side_effect=True)
 
 
 @instruction(_sums(_sums, byte_pointer, byte_pointer))
@@ -148,9 +143,7 @@ def drain(
     for row in range(ROWS):
         counts = builder.sitofp(read(builder, totals, INTEGERS, row * PANEL), FLOATS)
         write(builder, totals, INTEGERS([0] * LANES), row * PANEL)
-        scales = builder.fmul(
-            spread(builder, builder.load(builder.gep(row_scales, [I64(row)]))), column_scales
-        )
+        scales = builder.fmul(spread(builder, builder.load(builder.gep(row_scales, [I64(row)]))), column_scales)
         added = call(builder, "llvm.fmuladd.v16f32", FLOATS, counts, scales, builder.extract_value(sums, row))
         sums = builder.insert_value(sums, added, row)
     return sums

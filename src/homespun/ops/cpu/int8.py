@@ -45,9 +45,7 @@ class Extras(NamedTuple):
 
     bias: np.ndarray = NO_VECTOR
     onto: np.ndarray = NO_MATRIX
-    blocks: np.ndarray = (
-        NO_THIN.blocks
-    )  # as in `Thin`: each block of outputs gains its thin columns times `factor`
+    blocks: np.ndarray = NO_THIN.blocks  # as in `Thin`: each block of outputs gains its thin columns times `factor`
     thin: np.ndarray = NO_MATRIX
     factor: np.ndarray = np.empty((0, 0, LANES), np.float32)  # [outputs / 16, depth, 16]
 
@@ -62,9 +60,7 @@ class _Packed(NamedTuple):
 class Int8Matrix:
     """One direction of a weight: `rows` times this gives `rows matrix'`. Both sizes come in sixteens."""
 
-    def __init__(
-        self, matrix: Tensor, calibration: Calibration | None = None, less: Tensor | None = None
-    ) -> None:
+    def __init__(self, matrix: Tensor, calibration: Calibration | None = None, less: Tensor | None = None) -> None:
         """`less` is subtracted from the matrix, to which it broadcasts. No whole float copy is ever made."""
         self.outputs, channels = matrix.shape
         whole_less = None if less is None else less.expand(matrix.shape)
@@ -99,9 +95,7 @@ class Int8Matrix:
             if calibration is not None:
                 at_anchors[:, start:stop] = anchors @ block.T
         at_centre, at_sink = at_anchors.numpy()
-        self._packed = _Packed(
-            values.numpy(), scales.numpy(), at_centre, at_sink if calibration else NO_VECTOR
-        )
+        self._packed = _Packed(values.numpy(), scales.numpy(), at_centre, at_sink if calibration else NO_VECTOR)
 
     def multiply(self, rows: Quantized, tokens: int, extras: Extras) -> np.ndarray:
         out = empty(tokens, self.outputs)
@@ -115,9 +109,7 @@ class Int8Matrix:
 class Int8Weight(FrozenWeight):
     """Each direction has its own copy, rotated along the axis that it sums over."""
 
-    def __init__(
-        self, matrix: Tensor, calibration: Calibration, backward: bool = True, centred: bool = False
-    ) -> None:
+    def __init__(self, matrix: Tensor, calibration: Calibration, backward: bool = True, centred: bool = False) -> None:
         """Without `backward`, half the memory is saved. If `centred`, the mean row is taken out."""
         super().__init__((matrix.shape[0], matrix.shape[1]))
         if centred:
@@ -125,9 +117,7 @@ class Int8Weight(FrozenWeight):
             self.centre = torch.stack([piece.float().sum(dim=0) for piece in pieces]).sum(dim=0) / len(matrix)
         centre = self.centre
         self.ahead = Int8Matrix(matrix, calibration, centre)
-        self.back = (
-            Int8Matrix(matrix.T, less=None if centre is None else centre[:, None]) if backward else None
-        )
+        self.back = Int8Matrix(matrix.T, less=None if centre is None else centre[:, None]) if backward else None
 
     def multiply(self, x: Tensor) -> Tensor:
         return self.ahead(x)
@@ -188,9 +178,7 @@ def _multiply_strip(
                     if span[0] <= j < span[1]:
                         thin, factor = at(extras.thin, top, span[2]), at(extras.factor) + j * depth
                         sums = add_product(sums, thin, extras.thin.shape[1], 1, height, factor, LANES, depth)
-            sums = drain(
-                sums, totals + part * LANES, at(rows.scales, slab, top), load(at(matrix.scales, slab, j))
-            )
+            sums = drain(sums, totals + part * LANES, at(rows.scales, slab, top), load(at(matrix.scales, slab, j)))
             if adding:
                 sums = add_tile(sums, onto + j, stride, height)
             store_tile(results + j, stride, height, sums)

@@ -47,9 +47,7 @@ def _blocks(spans: tuple[tuple[int, int], ...], depth: int) -> np.ndarray:
     return np.array([(start, stop, index * depth) for index, (start, stop) in enumerate(spans)])
 
 
-def _product(
-    weight: Weight, back: bool, x: np.ndarray, stage: Stage, thin: Thin, extras: Extras
-) -> np.ndarray:
+def _product(weight: Weight, back: bool, x: np.ndarray, stage: Stage, thin: Thin, extras: Extras) -> np.ndarray:
     """Sweeps x, then multiplies it by the weight, one way or the other, and adds `extras`."""
     if isinstance(weight, Int8Weight):
         matrix = weight.back if back else weight.ahead
@@ -87,20 +85,12 @@ class Project(torch.autograd.Function):
         stage, kept = NO_STAGE, x
         if first is not None:
             compact = NO_BF16
-            if (
-                isinstance(first, Nonlinearity)
-                and isinstance(weight, Int8Weight)
-                and any(ctx.needs_input_grad)
-            ):
-                compact = empty(
-                    *rows.shape, dtype=np.uint16
-                )  # half of all that a layer keeps; int8 is coarser
+            if isinstance(first, Nonlinearity) and isinstance(weight, Int8Weight) and any(ctx.needs_input_grad):
+                compact = empty(*rows.shape, dtype=np.uint16)  # half of all that a layer keeps; int8 is coarser
                 kept = torch.from_numpy(compact)
             z, stage = empty(len(rows), weight.shape[1]), Stage.of(first, rows, compact)
 
-        extras = Extras(
-            NO_VECTOR if bias is None else as_array(bias), NO_MATRIX if onto is None else as_array(onto)
-        )
+        extras = Extras(NO_VECTOR if bias is None else as_array(bias), NO_MATRIX if onto is None else as_array(onto))
         thin, narrowed, mask = NO_THIN, None, None
         if lora:
             ctx.factors = inward, outward = _factors(lora, down, up)
@@ -141,7 +131,8 @@ class Project(torch.autograd.Function):
         z, dx, stage = rows, dz, NO_STAGE
         if first is not None:
             z, dx = dz, empty(*rows.shape) if wants_dx else NO_MATRIX
-            stage = Stage.of(first, *((NO_MATRIX, rows) if rows.dtype == np.uint16 else (rows, NO_BF16)), dx)
+            x, compact = (NO_MATRIX, rows) if rows.dtype == np.uint16 else (rows, NO_BF16)
+            stage = Stage.of(first, x, compact, dx)
         if mask is not None:
             sweep(z, stage)
             z, stage = _dropped(lora, z, mask), NO_STAGE

@@ -30,8 +30,7 @@ class Score(torch.autograd.Function):
     ) -> Tensor:  # fmt: skip
         parts = zip((hidden, matrix, change, bias), ctx.needs_input_grad, strict=False)
         ctx.slopes = [
-            torch.zeros_like(part) if part is not None and wanted and with_gradients else None
-            for part, wanted in parts
+            torch.zeros_like(part) if part is not None and wanted and with_gradients else None for part, wanted in parts
         ]
         d_hidden, d_matrix, d_change, d_bias = ctx.slopes
         loss, changed = torch.zeros(()), head.table.changed
@@ -43,9 +42,7 @@ class Score(torch.autograd.Function):
                 targets[tile, None].repeat(1, 1 + LIKELIEST),
                 torch.empty(2, len(rows)),
             )
-            _split_off_tail(
-                tail.numpy(), head.vocabulary, chosen.numpy(), tail_peak.numpy(), tail_total.numpy()
-            )
+            _split_off_tail(tail.numpy(), head.vocabulary, chosen.numpy(), tail_peak.numpy(), tail_total.numpy())
 
             vectors = head.centred_rows(chosen)
             exact = (vectors @ rows[:, :, None]).squeeze(2) + (0 if bias is None else bias[chosen])
@@ -76,7 +73,7 @@ class Score(torch.autograd.Function):
 
 
 @inline
-def _find_likeliest(logits: Pointer, width: int, found: Pointer) -> float:
+def _find_likeliest(logits: Pointer, width: int, found: Pointer) -> np.float32:
     """Fills `found` with the best tokens, in order. Returns the last one's logit, which no other exceeds."""
     floor, count = np.float32(_TAKEN), 0
     for start in range(0, width, LANES):

@@ -62,9 +62,7 @@ def pick(builder: ir.IRBuilder, vector: ir.Value, lanes: Sequence[int]) -> ir.Va
 
 
 def spread(builder: ir.IRBuilder, value: ir.Value, lanes: int = LANES) -> ir.Value:
-    return pick(
-        builder, builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0)), [0] * lanes
-    )
+    return pick(builder, builder.insert_element(ir.VectorType(value.type, 1)(None), value, I32(0)), [0] * lanes)
 
 
 def read(builder: ir.IRBuilder, pointer: ir.Value, kind: ir.Type, offset: int = 0) -> ir.Value:
@@ -72,9 +70,7 @@ def read(builder: ir.IRBuilder, pointer: ir.Value, kind: ir.Type, offset: int = 
 
 
 def write(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value, offset: int = 0) -> None:
-    builder.store(
-        value, builder.bitcast(builder.gep(pointer, [I64(offset)]), value.type.as_pointer()), align=1
-    )
+    builder.store(value, builder.bitcast(builder.gep(pointer, [I64(offset)]), value.type.as_pointer()), align=1)
 
 
 # Pointers
@@ -108,9 +104,7 @@ def prefetch(_: Any, pointer: Any) -> tuple[Any, Callable[..., Any]]:
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> None:
         address = builder.bitcast(values[0], I8.as_pointer())
-        call(
-            builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1)
-        )  # read, level 2, data
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))  # read, level 2, data
 
     return types.void(pointer), emit
 
@@ -143,9 +137,7 @@ def _fill(context: Any, builder: ir.IRBuilder, source: Any, _: Any, value: ir.Va
 
 def _define_operator(operators: Sequence[Callable[..., Any]], opcode: str) -> None:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        left, right = (
-            context.cast(builder, *pair, floats) for pair in zip(values, signature.args, strict=True)
-        )
+        left, right = (context.cast(builder, *pair, floats) for pair in zip(values, signature.args, strict=True))
         return getattr(builder, opcode)(left, right, flags=["contract"])
 
     for function in operators:
@@ -217,9 +209,7 @@ def largest(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
 
 
 def _swapper(distance: int) -> Callable[..., Any]:
-    return instruction(floats(floats))(
-        lambda builder, v: pick(builder, v, [i ^ distance for i in range(LANES)])
-    )
+    return instruction(floats(floats))(lambda builder, v: pick(builder, v, [i ^ distance for i in range(LANES)]))
 
 
 # Each lane trades places with the one that is this far away.
@@ -245,7 +235,5 @@ def exp(x: Floats) -> Floats:
     """For x below 88. It is exactly 0 below -40, which keeps slow denormal numbers out of later products."""
     rounded = x * 1.44269504 + ROUNDER
     rest = x - (rounded - ROUNDER) * 0.69314718  # within ln(2) / 2 of zero, where a short series is enough
-    series = 1 + rest * (
-        1 + rest * (1 / 2 + rest * (1 / 6 + rest * (1 / 24 + rest * (1 / 120 + rest * (1 / 720)))))
-    )
+    series = 1 + rest * (1 + rest * (1 / 2 + rest * (1 / 6 + rest * (1 / 24 + rest * (1 / 120 + rest * (1 / 720))))))
     return if_less(x, -40, 0, series * _power_of_two(rounded))

@@ -40,9 +40,7 @@ def repeat(builder: ir.IRBuilder, row: ir.Value) -> ir.Value:
 
 
 @instruction(tile(tile, float_pointer, types.intp, types.intp))
-def add_tile(
-    builder: ir.IRBuilder, sums: ir.Value, first: ir.Value, stride: ir.Value, rows: ir.Value
-) -> ir.Value:
+def add_tile(builder: ir.IRBuilder, sums: ir.Value, first: ir.Value, stride: ir.Value, rows: ir.Value) -> ir.Value:
     for row, pointer in enumerate(_row_pointers(builder, first, stride, rows)):
         added = builder.fadd(builder.extract_value(sums, row), read(builder, pointer, FLOATS))
         sums = builder.insert_value(sums, added, row)
@@ -50,9 +48,7 @@ def add_tile(
 
 
 @instruction(types.void(float_pointer, types.intp, types.intp, tile))
-def store_tile(
-    builder: ir.IRBuilder, first: ir.Value, stride: ir.Value, rows: ir.Value, sums: ir.Value
-) -> None:
+def store_tile(builder: ir.IRBuilder, first: ir.Value, stride: ir.Value, rows: ir.Value, sums: ir.Value) -> None:
     # Bottom up, so that the true last row is written after its repeats.
     for row, pointer in reversed(list(enumerate(_row_pointers(builder, first, stride, rows)))):
         write(builder, pointer, builder.extract_value(sums, row))

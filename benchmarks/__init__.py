@@ -1,0 +1,1 @@
+"""Speed, memory and quality, measured beside the tools that people would otherwise use."""

@@ -1,0 +1,157 @@
+"""Races homespun against PEFT and TRL on the same batches, step by step in turn.
+
+python -m benchmarks.race CORPORA [CASE...]
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import peft
+import torch
+import transformers
+
+from benchmarks.contenders import IGNORED, count_targets, summed_loss
+from homespun.callbacks import QUIET
+from homespun.loading.blueprint import find_model
+from homespun.loading.data import prepare_for
+from homespun.loading.model import Model
+from homespun.methods.soft_prompt import starting_tokens
+from homespun.settings import TrainSettings
+from homespun.training import schedule
+from homespun.training.setup import peak_rate
+
+SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+DOLLY, BOOK, AIRLINE = "dolly/train.jsonl", "books/pride_and_prejudice.txt", "chat/tau_airline.jsonl"
+CASES = {
+    "dolly-135m": (SMALL, DOLLY, {"max_length": 512, "steps": 14}),
+    "book-135m": (SMALL, BOOK, {"batch_size": 2, "steps": 14}),
+    "dolly-360m": (LARGE, DOLLY, {"max_length": 512, "steps": 9}),
+    "book-360m": (LARGE, BOOK, {"batch_size": 2, "steps": 9}),
+    "soft-prompt": (SMALL, BOOK, {"soft_tokens": 100, "max_length": 256, "batch_size": 4, "steps": 10}),
+    "airline": (SMALL, AIRLINE, {"batch_size": 4, "steps": 4}),
+    "full": (SMALL, BOOK, {"method": "full", "batch_size": 2, "steps": 10}),
+}
+PEERS = ["eager", "packed", "compiled", "trl"]
+WARM_UP, HEAT = 1, 4  # steps that are not timed, and steps after which the slower peers drop out
+HELD_OUT_TOKENS = 4000
+
+
+def as_rows(examples):
+    return [
+        {"input_ids": ids.tolist(), "labels": np.where(trained, ids, IGNORED).tolist()} for ids, trained in examples
+    ]
+
+
+def plan(model, data, options):
+    """The very batches and rates that homespun will use."""
+    settings = TrainSettings.of(options)
+    blueprint = find_model(model, settings, QUIET)
+    examples, held_out = prepare_for(blueprint, data, settings, QUIET).examples.hold_out(None)
+    steps, peak = settings.steps, peak_rate(Model(blueprint, settings, QUIET), settings)
+    return {
+        "model": model,
+        "data": str(data),
+        "settings": options,
+        "soft_ids": starting_tokens(settings, blueprint.prompting.tokenizer),
+        "batches": [as_rows(schedule.examples_for(done, examples, settings)) for done in range(steps)],
+        "rates": [
+            peak * schedule.rate_share(done, steps, schedule.default_warmup(steps), settings) for done in range(steps)
+        ],
+        "held_out": as_rows(held_out.select(held_out.lengths.cumsum() <= HELD_OUT_TOKENS)),
+    }
+
+
+class Runner:
+    def __init__(self, name, folder):
+        self.name, self.out, self.log = name, folder / name, folder / f"{name}.log"
+        self.seconds, self.process = [], None
+
+    def step(self):
+        if self.process:
+            print(file=self.process.stdin, flush=True)
+        else:
+            command = [
+                sys.executable,
+                "-m",
+                "benchmarks.contenders",
+                self.name,
+                self.out.parent / "job.json",
+                self.out,
+            ]
+            with self.log.open("w") as log:
+                self.process = subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
+                )
+        if not (line := self.process.stdout.readline()):
+            sys.exit(f"{self.name} failed:\n{self.log.read_text()}")
+        self.seconds.append(json.loads(line)["seconds"])
+        self.memory = json.loads(line)["peak_memory_mb"]
+
+    def speeds(self, job):
+        tokens = (sum(len(row["labels"]) for row in rows) for rows in job["batches"])
+        return [count / seconds for count, seconds in zip(tokens, self.seconds, strict=False)][WARM_UP:]
+
+
+@torch.no_grad()
+def held_out_loss(job, folder=None):
+    """In fp32, by Transformers and PEFT, whoever trained it."""
+    whole = folder if folder and (folder / "config.json").exists() else job["model"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(whole, dtype=torch.float32)
+    if folder and whole != folder:
+        model = peft.PeftModel.from_pretrained(model, folder)
+    return sum(summed_loss(model, [row]).item() for row in job["held_out"]) / count_targets(job["held_out"])
+
+
+def race(job, peers, folder):
+    (folder / "job.json").write_text(json.dumps(job))
+    ours, *rivals = (Runner(name, folder) for name in ["homespun", *peers])
+    for step in range(1, len(job["batches"]) + 1):
+        for runner in [ours, *rivals]:
+            runner.step()
+        if step == min(HEAT, len(job["batches"])):
+            rivals.sort(key=lambda rival: -median(rival.speeds(job)))
+            print(
+                "  heat: "
+                + ", ".join(
+                    f"{one.name} {median(one.speeds(job)):.0f} tokens/s, {one.memory:,.0f} MB" for one in rivals
+                )
+            )
+            while len(rivals) > 1:
+                rivals.pop().process.communicate("")
+    print(f"  {'untrained':<10} {'':>31} held-out loss {held_out_loss(job):.4f}")
+    for runner in (ours, rivals[0]):
+        runner.process.communicate("\n")
+        figures = f"{median(runner.speeds(job)):8.0f} tokens/s {runner.memory:10,.0f} MB"
+        print(f"  {runner.name:<10} {figures} held-out loss {held_out_loss(job, runner.out):.4f}")
+    ratios = [mine / theirs for mine, theirs in zip(ours.speeds(job), rivals[0].speeds(job), strict=True)]
+    print(
+        f"  {median(ratios):.2f} times the speed ({min(ratios):.2f} to {max(ratios):.2f}), "
+        f"{ours.memory / rivals[0].memory:.2f} of the memory"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("corpora", type=Path, help="the folder of data sets; see docs/benchmarks.md")
+    parser.add_argument("cases", nargs="*", help=f"by default all: {', '.join(CASES)}")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--steps", type=int, help="in place of the case's own")
+    arguments = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+    sys.stdout.reconfigure(line_buffering=True)
+    for case in arguments.cases or CASES:
+        print(case)
+        model, data, options = CASES[case]
+        job = plan(model, arguments.corpora / data, options | {"steps": arguments.steps or options["steps"]})
+        with tempfile.TemporaryDirectory() as folder:
+            race(job, arguments.peers, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

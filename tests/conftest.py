@@ -1,0 +1,79 @@
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+import tiny
+import transformers
+
+import homespun
+
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    """The folder of a tiny random model, by its name in `tiny.CONFIGS`. Tests must not change it."""
+
+    @cache
+    def folder(name):
+        return tiny.write_model(tmp_path_factory.mktemp("model"), name)
+
+    return folder
+
+
+@pytest.fixture
+def llama(model_of):
+    return model_of("llama")
+
+
+@pytest.fixture
+def pairs(tmp_path):
+    return tiny.write_rows(tmp_path / "pairs.jsonl", tiny.PAIRS)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Public data sets that are not kept in the repository."""
+    folder = Path(os.environ.get("HOMESPUN_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("HOMESPUN_TEST_DATA names no folder")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("homespun.data.prepare.platformdirs.user_cache_path", lambda name: tmp_path / "cache")
+
+
+@pytest.fixture
+def heard():
+    class Listener(homespun.Callbacks):
+        def __init__(self):
+            self.messages, self.warnings, self.steps, self.saved, self.stages = [], [], [], [], set()
+            self.stop_after = None
+
+        def on_message(self, text):
+            self.messages.append(text)
+
+        def on_warning(self, text):
+            self.warnings.append(text)
+
+        def on_progress(self, stage, done, total):
+            self.stages.add(stage)
+
+        def on_step(self, step, total):
+            self.steps.append(step)
+
+        def on_save(self, checkpoint):
+            self.saved.append(checkpoint)
+
+        def should_stop(self):
+            return self.steps[-1].step == self.stop_after
+
+    return Listener()

@@ -1,0 +1,65 @@
+"""Run by test_processors.py, in a process whose Numba has been told of another processor.
+
+run        the kernel tests as they are
+imitate    the same with AVX-512's tiles, and VNNI's one instruction spelt out in plain IR
+compile    every kernel for a processor that this is not; prints the assembly
+"""
+
+import inspect
+import sys
+from pathlib import Path
+
+import numba
+import pytest
+import torch
+from llvmlite import ir
+
+from homespun.ops.cpu import jit, processor
+
+
+def run():
+    sys.exit(pytest.main([str(Path(__file__).with_name("test_kernels.py")), "-qx", "-p", "no:cacheprovider"]))
+
+
+def imitate():
+    processor.BYTE_PRODUCT, processor.REGISTER_BITS, processor.ROWS, processor.PANEL = "vnni", 512, 12, 32
+    from homespun.ops.cpu import byte_tiles, simd
+
+    def dot(builder, sums, unsigned, signed):
+        wide = ir.VectorType(simd.I32, 64)
+        products = builder.mul(builder.zext(unsigned, wide), builder.sext(signed, wide))
+        for byte in range(4):
+            sums = builder.add(sums, simd.pick(builder, products, range(byte, 64, 4)))
+        return sums
+
+    byte_tiles._dot, byte_tiles._in_order = dot, lambda builder, value: value
+    run()
+
+
+def compile():
+    kernel = jit.kernel
+
+    def only_compiled(function):
+        compiled = inspect.getclosurevars(kernel(function)).nonlocals["compiled"]
+
+        def launch(*arguments):
+            if (signature := (numba.int64, numba.typeof(arguments))) not in compiled.overloads:
+                compiled.compile(signature)
+                print(compiled.inspect_asm(signature))
+
+        return launch
+
+    jit.kernel = only_compiled
+    from homespun.ops.cpu import probe
+    from homespun.ops.cpu.ops import CpuOps
+    from homespun.ops.layers import FloatWeight, Head, TokenTable, frozen
+    from homespun.ops.layout import Attention, Layout, Segment
+
+    probe.int8_is_right()
+    qkv, matrix = torch.zeros(4, 48, requires_grad=True), frozen(torch.zeros(32, 16))
+    mixed, _ = CpuOps().attend(qkv, Attention(1, 1, 16, 1.0), Layout((Segment(0, 4, 0, 4),)), None, None)
+    CpuOps().score(mixed, Head(TokenTable(matrix), 32, FloatWeight(matrix)), torch.arange(4)).backward()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

@@ -1,0 +1,162 @@
+"""The commands, their settings, and what a run leaves to look at."""
+
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+import tiny
+
+import homespun
+from homespun.cli.commands import main
+
+
+@pytest.fixture
+def run(capsys):
+    def command(*arguments, status=0):
+        try:
+            main(list(map(str, arguments)))
+            assert status == 0
+        except SystemExit as stopped:
+            assert stopped.code == status
+        printed = capsys.readouterr()
+        return printed.err if status else json.loads(printed.out) if "--json" in arguments else printed.out
+
+    return command
+
+
+def test_the_json_of_each_command(run, llama, pairs, out):
+    trained = run("train", llama, pairs, "--out", out, "--held-out", 0.2, "--json")
+    keys = "steps tokens seconds tokens_per_second peak_memory_mb precision train_loss eval_loss_before eval_loss"
+    assert all(trained[key] for key in keys.split())
+    shown = run("data", llama, pairs, "--json")
+    assert (
+        shown["examples"] == 12
+        and shown["tokens"] > shown["target_tokens"] > shown["dropped"] == shown["truncated"] == 0
+    )
+    scored = run("eval", out, pairs, "--metric", "exact", "--json")
+    assert scored["perplexity"] > scored["loss"] > scored["exact_match"] == 0
+    generated = run("generate", out, "Hi", "-n", 2, "--max-tokens", 3, "--temperature", 1, "--seed", 0, "--json")
+    assert generated["prompt_tokens"] == len(homespun.load(out).encode("Hi"))
+    assert [list(output) for output in generated["outputs"]] == [["text", "token_ids", "finish_reason"]] * 2
+
+
+def test_what_people_see(run, llama, pairs, out, tmp_path):
+    assert "Before" in run("train", llama, pairs, "--out", out)
+    assert "⟦It says meow.<|im_end|>⟧" in run("data", out, pairs)
+    assert "Base" in run("eval", out, pairs) and "Base" not in run("eval", out, pairs, "--no-base")
+    run("export", out, "--to", "merged", "--out", tmp_path / "merged")
+    assert run("generate", tmp_path / "merged", "Hi", "--max-tokens", 5) == run(
+        "generate", out, "Hi", "--max-tokens", 5
+    )
+
+
+def test_the_prompt_can_come_on_standard_input(run, llama, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("Zürich?\n".encode())))
+    assert run("generate", llama, "--max-tokens", 4, "--json") == run(
+        "generate", llama, "Zürich?", "--max-tokens", 4, "--json"
+    )
+
+
+def test_eval_remembers_the_columns(run, llama, pairs, out, tmp_path):
+    (table := tmp_path / "a.csv").write_text("text,label\nthe cat,meow\n")
+    run("train", llama, table, "--out", out, "--completion-column", "label")
+    assert run("eval", out, table, "--json") == run("eval", out, table, "--completion-column", "label", "--json")
+    assert run("eval", out, pairs, "--json")["examples"] == 12
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.toml", 'rank = 4\nbatch-size = 2\nepochs = 9\noptimizer = "adafactor"'),
+        ("a.yaml", "rank: 4\nbatch_size: 2\nepochs: 9\noptimizer: adafactor"),
+    ],
+)
+def test_a_flag_beats_the_file_even_with_its_default_value(name, content, run, llama, pairs, out, tmp_path):
+    (tmp_path / name).write_text(content)
+    run(
+        "train",
+        llama,
+        pairs,
+        "--out",
+        out,
+        "--config",
+        tmp_path / name,
+        "--rank",
+        16,
+        "--steps",
+        1,
+        "--momentum",
+        0.5,
+    )
+    stored = json.loads((out / "homespun.json").read_text())["settings"]
+    assert [stored[key] for key in ("rank", "batch_size", "epochs", "steps", "alpha")] == [16, 2, None, 1, 32]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("rnak = 4", "Did you mean 'rank'"), ("[lora]\nrank = 4", "no section 'lora'"), ("rank =", "line 1")],
+)
+def test_a_faulty_config(content, message, run, out, tmp_path):
+    (tmp_path / "a.toml").write_text(content + "\n")
+    assert message in run("train", "unread", "unread", "--out", out, "--config", tmp_path / "a.toml", status=1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message", "status"),
+    [
+        ("--rank 0", "--rank cannot be 0", 1),
+        ("--lr nan", "--lr cannot be nan", 1),
+        ("--epochs 1 --steps 1", "not both", 1),
+        ("--method full --rank 4", "--rank has no effect", 1),
+        ("--memory lots", "--memory cannot be 'lots'", 1),
+        ("--schedule cosin", "cosine", 2),
+        ("--newlines s", "end-token", 2),
+        ("--rnak 4", "--rank", 2),
+    ],
+)
+def test_bad_flags_fail_before_anything_is_read(flags, message, status, run, out):
+    assert message in run("train", "unread", "unread", "--out", out, *flags.split(), status=status)
+    assert not out.exists()
+
+
+def test_predictions_never_overwrite_data(run, llama, pairs):
+    assert "would overwrite" in run("eval", llama, pairs, "--metric", "exact", "--predictions", pairs, status=1)
+
+
+def test_help_does_not_import_torch():
+    code = "import sys, homespun.cli.commands as c; c.main(['train', '--help']); assert 'torch' not in sys.modules"
+    assert b"--soft-tokens" in subprocess.run([sys.executable, "-c", code], check=True, capture_output=True).stdout
+
+
+def test_text_stays_text_in_the_report_and_the_terminal(run, llama, out, tmp_path):
+    rows = tiny.write_rows(tmp_path / "a.jsonl", [{"prompt": "<script>[red]\x1b[2J", "completion": "<img src=x>"}])
+    printed = run("train", llama, rows, "--out", out, "--steps", 3) + run("data", llama, rows)
+    assert "\x1b" not in printed and printed.count("[red]") == 2
+    page = (out / "report.html").read_text("utf-8")
+    assert "&lt;script&gt;" in page and "<script" not in page and "<img" not in page and "http:" not in page
+    assert page.count("<polyline") == 3
+
+
+def test_the_hub_token_is_never_stored(llama, pairs, out):
+    tiny.train(llama, pairs, out, token="hf_secret")
+    assert not any(b"hf_secret" in content for _, content in tiny.contents(out).values())
+
+
+def test_tensorboard_and_wandb(llama, pairs, out, heard, monkeypatch, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    for name, value in {
+        "MODE": "offline",
+        "CACHE_DIR": tmp_path,
+        "CONFIG_DIR": tmp_path,
+        "ERROR_REPORTING": "false",
+    }.items():
+        monkeypatch.setenv(f"WANDB_{name}", str(value))
+    tiny.train(llama, pairs, out, log_to=["tensorboard", "wandb"], callbacks=heard)
+    events = EventAccumulator(str(out / "tensorboard")).Reload().Scalars("loss")
+    assert [event.value for event in events] == pytest.approx([step.loss for step in heard.steps])
+    [log] = out.glob("wandb/offline-run-*/*.wandb")
+    assert b"gradient_norm" in log.read_bytes()
+    assert {"Loading", "Tokenizing"} <= heard.stages

@@ -1,0 +1,67 @@
+"""`--precision auto`. The probe's timing is replaced, so that no test depends on a clock."""
+
+import pytest
+import tiny
+import torch
+
+import homespun
+from homespun.ops.cpu import probe
+from homespun.training import precision
+
+
+@pytest.fixture
+def int8_is_fast(monkeypatch):
+    monkeypatch.setattr(probe, "speedups", lambda: {"int8": 3.0})
+    monkeypatch.setattr(precision, "SMALLEST_MODEL", 0)
+
+
+def test_int8_is_checked_and_printed(int8_is_fast, llama, pairs, out, heard):
+    result = tiny.train(llama, pairs, out, callbacks=heard)
+    assert result.precision == "int8" and 0.993 < result.gradient_cosine < 1
+    assert any(message.startswith("Precision: int8") for message in heard.messages)
+
+
+def test_emulated_bf16_is_never_offered(monkeypatch):
+    monkeypatch.setattr(probe, "NATIVE_BF16", False)
+    monkeypatch.setattr(probe, "WORTHWHILE", 0)
+    assert probe.speedups.__wrapped__().keys() == {"fp32", "int8"}
+
+
+def test_int8_that_is_wrong_is_never_offered(monkeypatch):
+    multiply = probe.Int8Weight.multiply
+    monkeypatch.setattr(probe.Int8Weight, "multiply", lambda weight, x: multiply(weight, x).clamp(max=500))
+    assert not probe.int8_is_right.__wrapped__()
+
+
+def test_what_does_harm_is_kept_in_fp32(int8_is_fast, out, tmp_path, heard):
+    """Pythia's attention is so sharp that int8 queries and keys ruin the gradient."""
+    (story := tmp_path / "story.txt").write_text(tiny.STORY)
+    result = tiny.train("EleutherAI/pythia-70m", story, out, steps=1, batch_size=1, callbacks=heard)
+    assert result.precision == "int8" and result.gradient_cosine > 0.993
+    assert any("of the weights in fp32" in message for message in heard.messages)
+
+
+def test_a_later_check_can_fall_back_and_a_resumed_run_follows_it(
+    int8_is_fast, llama, pairs, out, tmp_path, heard, monkeypatch
+):
+    class Stricter(type(heard)):
+        def on_step(self, step, total):
+            super().on_step(step, total)
+            for name in ("ACCEPTED", "AIMED_AT"):
+                monkeypatch.setattr(precision, name, 1.1 if 4 <= step.step < total else 0.993)
+
+    listener = Stricter()
+    monkeypatch.setattr("homespun.training.loop.CHECK_EVERY", 500)
+    assert tiny.train(llama, pairs, tmp_path / "unbroken", steps=10, callbacks=listener).precision == "fp32"
+    assert any("had fallen" in message for message in listener.messages)
+    listener.stop_after = 3
+    assert tiny.train(llama, pairs, out, steps=10, callbacks=listener).precision == "int8"
+    monkeypatch.setattr(probe, "speedups", dict)  # as on another machine
+    tiny.train(llama, pairs, out, steps=10, callbacks=listener)
+    tiny.assert_same_weights(out, tmp_path / "unbroken")
+
+
+def test_int8_is_refused_where_it_cannot_run(model_of):
+    with pytest.raises(homespun.SettingsError, match="runs through Transformers"):
+        homespun.load(model_of("phi"), precision="int8")
+    assert homespun.load(model_of("llama-odd-sizes"), precision="int8").logits([5]).dtype == torch.float32
