@@ -85,7 +85,9 @@ def test_gradients_of_all_weights(name, model_of, tmp_path):
 def test_soft_prompt_gradients(name, model_of, tmp_path):
     base = reference(model_of(name))
     width = base.get_input_embeddings().weight.shape[1]
-    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5, token_dim=width)
+    config = peft.PromptTuningConfig(
+        task_type="CAUSAL_LM", num_virtual_tokens=5, token_dim=width, num_attention_heads=4
+    )
     theirs = peft.get_peft_model(base, config).eval()
     theirs.save_pretrained(tmp_path)
     ours = homespun.load(tmp_path)

@@ -46,7 +46,7 @@ def test_starting_points(llama, pairs, tmp_path):
     assert len(set(sampled)) == 200 and min(sampled) > tiny.END
     assert not torch.equal(start("one", seed=1), start("two", seed=2))
     random = start("random", soft_init="random")
-    assert torch.cdist(random, table).min() > 0.1 and random.std() == pytest.approx(table.std(), rel=0.2)
+    assert torch.cdist(random, table).min() > 0.1 and random.std().item() == pytest.approx(table.std().item(), rel=0.2)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "xglm"])

@@ -20,6 +20,16 @@ _DELIMITERS = ",;\t|"
 Recognises = Callable[[Sequence[str]], bool]
 
 
+class _Decimal(float):
+    """Remembers how it was written, so that an answer of 2.50 is not trained as 2.5."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
 def json_rows(file: TextIO, recognises: Recognises) -> Iterator[Row]:
     """One object a line, or one document: a list, or an object that holds the list."""
     if _is_one_document(file):
@@ -48,7 +58,7 @@ def _is_one_document(file: TextIO) -> bool:
 
 def _parse(text: str, name: str, line: int) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, parse_float=_Decimal)
     except json.JSONDecodeError as error:
         place = f"line {line + error.lineno - 1}, column {error.colno}"
         raise DataError(f"{name}, {place}: this is not valid JSON. {error.msg.removesuffix(' at')}.") from None

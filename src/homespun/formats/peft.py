@@ -18,7 +18,7 @@ from homespun.formats.files import parse, read_json, write_json, write_tensors
 CONFIG = "adapter_config.json"
 _PREFIX, _PROMPT, _ROWS = "base_model.model.", "prompt_embeddings", "token_adapter.trainable_tokens_delta"
 _KEY = re.compile(
-    rf"{_PREFIX}(.+?)\.(lora_[AB]\.weight|lora_embedding_[AB]|{_ROWS}|(?:token_adapter\.)?(?:base_layer\.)?weight)"
+    rf"{_PREFIX}((?:(?!lora_).)+?)\.(lora_[AB]\.weight|lora_embedding_[AB]|{_ROWS}|(?:token_adapter\.)?(?:base_layer\.)?weight)"
 )
 # Any other setting that is turned on makes another kind of adapter.
 _HARMLESS = {
@@ -150,6 +150,7 @@ def write_peft(adapter: Adapter, folder: Path) -> None:
             "token_dim": width,
             "num_transformer_submodules": 1,
         }
+        config |= {"num_layers": 1, "num_attention_heads": 1}  # unused, but PEFT fails where it cannot find them
         tensors[_PROMPT] = adapter.soft_prompt
     else:
         rank = len(next(iter(adapter.lora.values())).down)

@@ -61,12 +61,13 @@ class Blueprint:
         )
 
     @property
+    def stored_vocabulary(self) -> int:
+        return (self.config.get("text_config") or self.config).get("vocab_size", 0)
+
+    @property
     def vocabulary(self) -> int:
         """With room for every token that the tokenizer has."""
-        return max(
-            (self.config.get("text_config") or self.config).get("vocab_size", 0),
-            len(self.prompting.tokenizer),
-        )
+        return max(self.stored_vocabulary, len(self.prompting.tokenizer))
 
     @property
     def soft_length(self) -> int:

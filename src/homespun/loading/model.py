@@ -35,7 +35,6 @@ class Model:
         self.blueprint, self.prompting = blueprint, blueprint.prompting
         self.module = _open_network(blueprint, settings, callbacks)
         self.fingerprint = self.module.fingerprint()
-        self.stored_vocabulary = self.module.vocabulary
         self._check_base(callbacks)
         if len(self.tokenizer) > self.module.vocabulary:
             self.module.grow(len(self.tokenizer))

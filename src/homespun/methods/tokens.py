@@ -34,6 +34,15 @@ def train_rows(network: Network, tokens: Collection[int]) -> None:
         _set_rows(table, Rows(changed, table(changed).detach()))
 
 
+def add_rows(network: Network, known: int, wanted: int) -> None:
+    """Trains the tokens from `known` up to `wanted`, from the mean of the others. They may have had padding rows."""
+    train_rows(network, range(known, wanted))
+    for table in set(network.tables) if known < wanted else ():
+        values = table(table.changed).detach()
+        values[table.changed >= known] = table.matrix.detach()[:known].mean(dim=0, dtype=torch.float32)
+        _set_rows(table, Rows(table.changed, values))
+
+
 def attach_rows(network: Network, adapter: Adapter, unplaced: dict[str, Factors]) -> None:
     """Takes from `unplaced` any LoRA on the embedding or the head, which comes to a change of all their rows."""
     names = [network.table_names[0]], [network.table_names[1], "embed_out"]

@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,12 +22,19 @@ from homespun.model.network import Network
 from homespun.model.weights import Arithmetic
 from homespun.ops.cpu import memory, probe, processor
 
-ACCEPTED = 0.993  # the least cosine on a sample; there is a margin, since another sample must still reach 0.99
-AIMED_AT = 0.997  # when matrices are moved to fp32
+ACCEPTED = 0.993  # the least cosine on a sample; there is a margin, since other batches must still reach 0.99
+AIMED_AT = 0.995  # when matrices are moved to fp32
+# A model that starts below the first cosine magnifies small errors now and then, and needs a wider margin.
+FRAGILE, AIMED_AT_IF_FRAGILE = 0.95, 0.999
 MOST_IN_FP32 = 0.8  # the share of weights beyond which nothing is gained
 SMALLEST_MODEL = 5_000_000  # weights; with fewer, the products are not where time goes
 CHECK_TOKENS, CALIBRATION_TOKENS, CROP = 256, 384, 128
 CHECK_EVERY = 150_000  # tokens
+
+
+class _Check(NamedTuple):
+    batch: Batch
+    gradient: Tensor  # in fp32
 
 
 class AutoPrecision:
@@ -37,51 +46,53 @@ class AutoPrecision:
         """Puts the weights in their arithmetic. Returns the gradient's cosine against fp32, unless it is fp32."""
         worthwhile = probe.speedups() if sum(self.weights.sizes.values()) >= SMALLEST_MODEL else {}
         for precision in worthwhile:
-            calibration, batch = self._samples(0)
-            wanted = self._exact_gradient(batch)
-            self._use(arithmetic_for(self.network, precision, calibration))
-            if cosine := self._settle(batch, wanted):
+            crops = sample_crops(self.examples, self.network.soft_length, [self.seed, 0])
+            arithmetic = arithmetic_for(self.network, precision, take(crops, CALIBRATION_TOKENS))
+            check = self._new_check(crops)  # before the weights take up memory
+            self._use(arithmetic)
+            if cosine := self._settle(check, crops):
                 return cosine
         self._use(Arithmetic("fp32"))
         return None
 
     def check_again(self, step: int) -> float | None:
         """Training moves the activations, so a failure is first answered with a new calibration."""
-        before = self.weights.arithmetic
+        before, crops = (
+            self.weights.arithmetic,
+            sample_crops(self.examples, self.network.soft_length, [self.seed, step]),
+        )
         assert before
-        calibration, batch = self._samples(step)
-        wanted = self._exact_gradient(batch)
-        if (cosine := _cosine(self._gradient(batch), wanted)) >= ACCEPTED or not wanted.any():
+        check = self._new_check(crops)
+        if (cosine := self._agreement([check])) >= ACCEPTED:
             return cosine
-        self._use(
-            replace(arithmetic_for(self.network, before.precision, calibration), kept_in_fp32=before.kept_in_fp32)
-        )
-        if not (settled := self._settle(batch, wanted)):
+        fresh = arithmetic_for(self.network, before.precision, take(crops, CALIBRATION_TOKENS))
+        self._use(replace(fresh, kept_in_fp32=before.kept_in_fp32))
+        if not (settled := self._settle(check, crops)):
             self._use(Arithmetic("fp32"))
-        self.callbacks.on_message(
-            f"The gradient's cosine had fallen to {cosine:.4f}. "
-            f"{describe(self.network, self.weights.arithmetic, settled)}"
-        )
+        outcome = describe(self.network, self.weights.arithmetic, settled)
+        self.callbacks.on_message(f"The gradient's cosine had fallen to {cosine:.4f}. {outcome}")
         return settled
 
-    def _settle(self, batch: Batch, wanted: Tensor) -> float | None:
+    def _settle(self, first: _Check, crops: Iterator[Example]) -> float | None:
         """Moves the groups of matrices that do most harm for their size to fp32, until the gradient agrees."""
-        if (cosine := _cosine(self._gradient(batch), wanted)) >= ACCEPTED:
+        if (cosine := self._agreement([first])) >= ACCEPTED:
             return cosine
-        arithmetic, sizes = self.weights.arithmetic, self.weights.sizes
+        checks = [first, self._new_check(crops), self._new_check(crops)]  # one small sample can be unlucky
+        if (cosine := self._agreement(checks)) >= ACCEPTED:
+            return cosine
+        arithmetic, sizes, harm = self.weights.arithmetic, self.weights.sizes, {}
         assert arithmetic
-        harm = {}
         for group in track(self._groups(), "Finding what needs fp32", self.callbacks):
             with self.weights.exact(sizes.keys() - group):
-                harm[group] = (1 - _cosine(self._gradient(batch), wanted)) / sum(sizes[name] for name in group)
-        kept = arithmetic.kept_in_fp32
+                harm[group] = (1 - self._agreement([first])) / sum(sizes[name] for name in group)
+        kept, aim = arithmetic.kept_in_fp32, AIMED_AT_IF_FRAGILE if cosine < FRAGILE else AIMED_AT
         for group in sorted(harm, key=harm.__getitem__, reverse=True):
             kept |= group
             if sum(sizes[name] for name in kept) > MOST_IN_FP32 * sum(sizes.values()):
-                return None
+                break
             with self.weights.exact(kept):
-                cosine = _cosine(self._gradient(batch), wanted)
-            if cosine >= AIMED_AT:
+                agrees = self._agreement([first]) >= aim and (cosine := self._agreement(checks)) >= aim
+            if agrees:
                 self._use(replace(arithmetic, kept_in_fp32=kept))
                 return cosine
         return None
@@ -93,19 +104,18 @@ class AutoPrecision:
             groups[name, 3 * layer // layers].add(f"{layer}.{name}")
         return [frozenset(group) for group in groups.values()]
 
-    def _samples(self, step: int) -> tuple[list[Example], Batch]:
-        crops = sample_crops(self.examples, self.network.soft_length, [self.seed, step])
-        return take(crops, CALIBRATION_TOKENS), pack(take(crops, CHECK_TOKENS))
-
     def _use(self, arithmetic: Arithmetic) -> None:
         self.weights.use(arithmetic, True, self.callbacks)
 
-    def _exact_gradient(self, batch: Batch) -> Tensor:
+    def _new_check(self, crops: Iterator[Example]) -> _Check:
         memory.release()
         with self.weights.exact():
-            gradient = self._gradient(batch)
+            check = _Check(batch := pack(take(crops, CHECK_TOKENS)), self._gradient(batch))
         memory.release()
-        return gradient
+        return check
+
+    def _agreement(self, checks: list[_Check]) -> float:
+        return fmean(_cosine(self._gradient(check.batch), check.gradient) for check in checks)
 
     def _gradient(self, batch: Batch) -> Tensor:
         parameters = list(self.network.trainable().values())
@@ -144,4 +154,4 @@ def _cosine(got: Tensor, wanted: Tensor) -> float:
     pairs = (torch.stack(pair).double() for pair in pieces)
     products = torch.stack([pair @ pair.T for pair in pairs]).sum(dim=0)
     cosine = (products[0, 1] / products.diagonal().prod().sqrt()).item()
-    return cosine if math.isfinite(cosine) else 0.0
+    return 1.0 if not products.any() else cosine if math.isfinite(cosine) else 0.0

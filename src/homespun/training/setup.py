@@ -1,21 +1,23 @@
 """Makes a model ready for a method: its new tokens, its trainable parameters and its learning rate."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from homespun.callbacks import Callbacks
 from homespun.data.examples import Examples
-from homespun.errors import SettingsError
+from homespun.errors import ModelError, SettingsError
 from homespun.loading.blueprint import Blueprint
 from homespun.loading.model import Model
 from homespun.methods.adapting import attach
 from homespun.methods.lora import new_lora
 from homespun.methods.soft_prompt import embedding_size, new_soft_prompt
-from homespun.methods.tokens import find_untrained, train_rows
+from homespun.methods.tokens import add_rows, find_untrained, train_rows
 from homespun.model.weights import FLOAT_TYPES
 from homespun.settings import TrainSettings, flag
 from homespun.text.template import ChatTemplate
+from homespun.text.tokenizer import Tokenizer
 
 LORA_RATE, FULL_RATE, SCRATCH_RATE = 5e-4, 5e-5, 1e-3
 SOFT_RATE = 0.3  # times the size of an embedding's entries
@@ -41,6 +43,15 @@ def settle_method(blueprint: Blueprint, settings: TrainSettings) -> TrainSetting
     return TrainSettings.of({"method": adapter.method}, settings)
 
 
+def count_known_tokens(blueprint: Blueprint, settings: TrainSettings) -> int:
+    """How many tokens the model, with any adapter, has been trained with."""
+    if settings.tokenizer and not (blueprint.adapter or settings.from_scratch):
+        with suppress(ModelError):  # a lack of one may be why another was named
+            return len(Tokenizer.read(blueprint.base.folder, settings.trust_remote_code))
+    count = len(blueprint.prompting.tokenizer)
+    return count if blueprint.adapter else min(count, blueprint.stored_vocabulary or count)
+
+
 def add_tokens(blueprint: Blueprint, wanted: tuple[str, ...], chat_template: str | None) -> None:
     """The user's, and the special ones that the tokenizer lacks: an end token, and ChatML's markers."""
     prompting = blueprint.prompting
@@ -62,6 +73,7 @@ def make_trainable(
 ) -> None:
     """`known_tokens` is how many the model was trained with. The rows of any others are trained too."""
     network, tokenizer = model.module, model.tokenizer
+    add_rows(network, known_tokens, len(tokenizer))
     if settings.method == "full":
         model.merge()
         network.unfreeze(FLOAT_TYPES["fp32" if settings.precision == "auto" else settings.precision])
@@ -85,7 +97,7 @@ def make_trainable(
     if untrained := find_untrained(network, markers - set(network.tables[0].changed.tolist())):
         names = ", ".join(map(tokenizer.spelling, untrained))
         callbacks.on_message(f"The base has never learnt {names}, so the rows for that are trained too.")
-    train_rows(network, [*untrained, *range(known_tokens, len(tokenizer))])
+        train_rows(network, untrained)
 
 
 def peak_rate(model: Model, settings: TrainSettings) -> float:

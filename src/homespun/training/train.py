@@ -71,7 +71,7 @@ def train(
         if settings.from_scratch
         else find_model(model, settings, callbacks)
     )
-    settings, known_tokens = setup.settle_method(blueprint, settings), len(blueprint.prompting.tokenizer)
+    settings, known_tokens = setup.settle_method(blueprint, settings), setup.count_known_tokens(blueprint, settings)
     setup.add_tokens(blueprint, settings.add_tokens, settings.chat_template)
     examples, held_out, fingerprints = _read_data(blueprint, data, settings, tokenize, callbacks)
 
@@ -89,7 +89,7 @@ def train(
         wraps=blueprint.prompting.wraps,
         system=blueprint.prompting.system,
     )
-    setup.make_trainable(opened, examples, min(known_tokens, opened.stored_vocabulary), settings, callbacks)
+    setup.make_trainable(opened, examples, known_tokens, settings, callbacks)
     with folder.claim(record):
         return _Run(opened, examples, held_out, settings, folder, record, callbacks).run()
 
