@@ -35,7 +35,7 @@ CASES = {
     "book-360m": (LARGE, BOOK, {"batch_size": 2, "steps": 9}),
     "soft-prompt": (SMALL, BOOK, {"soft_tokens": 100, "max_length": 256, "batch_size": 4, "steps": 10}),
     "airline": (SMALL, AIRLINE, {"batch_size": 4, "steps": 4}),
-    "full": (SMALL, BOOK, {"method": "full", "batch_size": 2, "steps": 10}),
+    "full": (SMALL, BOOK, {"method": "full", "steps": 5}),
 }
 PEERS = ["eager", "packed", "compiled", "trl"]
 WARM_UP, HEAT = 1, 4  # steps that are not timed, and steps after which the slower peers drop out

@@ -69,7 +69,7 @@ def test_lora_gradients_and_adapters_both_ways(name, model_of, tmp_path):
 @every_model
 def test_gradients_of_all_weights(name, model_of, tmp_path):
     theirs, ours = reference(model_of(name)), homespun.load(model_of(name))
-    ours.module.unfreeze(torch.float32)
+    ours.module.unfreeze()
     ours.save(tmp_path)
     assert_same_logits(reference(tmp_path), theirs)
 

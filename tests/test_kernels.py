@@ -205,5 +205,5 @@ def test_score(tokens, vocabulary, int8):
         ),
     )
     trained = [hidden, matrix.requires_grad_(), exact.bias.requires_grad_()]
-    table.change = None
+    table.change, exact.weight.master = None, lambda: matrix
     assert_same_op(lambda ops: ops.score(hidden, exact, targets), trained, tolerance=5e-5)

@@ -65,3 +65,15 @@ def test_int8_is_refused_where_it_cannot_run(model_of):
     with pytest.raises(homespun.SettingsError, match="runs through Transformers"):
         homespun.load(model_of("phi"), precision="int8")
     assert homespun.load(model_of("llama-odd-sizes"), precision="int8").logits([5]).dtype == torch.float32
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt-j"])
+def test_full_tuning_in_int8_follows_fp32(name, int8_is_fast, model_of, pairs, tmp_path, monkeypatch):
+    monkeypatch.setattr("homespun.training.train.CONVERTING_PAYS", 0)
+    losses = {}
+    for asked, used in (("auto", "int8"), ("fp32", "fp32")):
+        options = {"method": "full", "precision": asked, "steps": 20, "lr": 1e-3, "eval": pairs}
+        result = tiny.train(model_of(name), pairs, tmp_path / asked, **options)
+        losses[used] = homespun.evaluate(tmp_path / asked, pairs, base=False).loss
+        assert result.precision == used and result.eval_loss == pytest.approx(losses[used], rel=0.01)
+    assert losses["int8"] == pytest.approx(losses["fp32"], rel=0.01) and losses["int8"] < result.eval_loss_before - 1

@@ -20,7 +20,7 @@ VARIANTS = [
     {"dropout": 0.2},
     {"precision": "int8", "add_tokens": "quack"},
     {"method": "soft-prompt", "optimizer": "adafactor", "momentum": 0.9},
-    {"method": "full", "eval": tiny.PAIRS[:2], "eval_every": 3, "keep_best": True},
+    {"method": "full", "precision": "int8", "eval": tiny.PAIRS[:2], "eval_every": 3, "keep_best": True},
 ]
 
 

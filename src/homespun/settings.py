@@ -119,7 +119,7 @@ class ModelSettings(HubSettings):
     adapter: str | Path | None = None
     """A run folder, a PEFT adapter or a soft prompt file to put on the model."""
     precision: Precision = "auto"
-    """The arithmetic of the frozen weights."""
+    """The arithmetic of the matrix products."""
     device: Literal["auto", "cpu"] = "auto"
     """Where the model runs."""
     chat_template: str | None = None
@@ -278,8 +278,6 @@ class TrainSettings(_TuningData):
             raise ValueError("Give only one of --soft-text, --soft-ids and --soft-init.")
         if self.from_scratch and self.adapter:
             raise ValueError("A model from scratch cannot take an --adapter.")
-        if self.method == "full" and self.precision == "int8":
-            raise ValueError("--precision int8 is for frozen weights, and --method full has none.")
         self._only_with("method", "lora", "rank", "alpha", "dropout", "targets")
         self._only_with("method", "soft-prompt", "soft_tokens", "soft_text", "soft_ids", "soft_init")
         self._only_with("method", "full", "from_scratch", "dtype")

@@ -142,8 +142,7 @@ class ForeignNetwork(Network):
         for table in self.tables:
             table.merge()
 
-    def unfreeze(self, dtype: torch.dtype) -> None:
-        self.product_type = dtype
+    def unfreeze(self) -> None:
         self.requires_grad_()
 
     def save(self, folder: Path, dtype: torch.dtype) -> None:

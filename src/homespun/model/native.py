@@ -16,7 +16,7 @@ from homespun.model.decoder import Cache
 from homespun.model.families import Family
 from homespun.model.network import Network, Site, with_mean_rows
 from homespun.model.weights import Weights
-from homespun.ops.layers import FloatWeight, LowRank, TokenTable, frozen
+from homespun.ops.layers import LowRank, TokenTable, frozen
 from homespun.ops.reference import Ops
 
 
@@ -26,6 +26,7 @@ class NativeNetwork(Network):
         self.config, self.names = config, family.names()
         self.decoder = build_decoder(family, folder, ops)
         self.weights = Weights(self.decoder)
+        self.masters = nn.ParameterDict()  # the matrices in fp32, once they are trained
         spec = self.decoder.spec
         self.vocabulary, self.context_length = spec.vocabulary, spec.context_length
         self.embedding_scale, self.transposed = spec.embedding_scale, self.names.transposed
@@ -87,12 +88,16 @@ class NativeNetwork(Network):
         if self.weights.arithmetic:
             self.weights.use(self.weights.arithmetic, backward=False)
 
-    def unfreeze(self, dtype: torch.dtype) -> None:
-        for name, holder in self.weights.holders.items():
-            source = self.weights.sources[name]
+    def unfreeze(self) -> None:
+        for name, source in self.weights.sources.items():
             matrix = self.tables[1].matrix if name == "head" else nn.Parameter(source.read().float().contiguous())
-            holder.weight, source.read = FloatWeight(matrix, dtype), matrix.detach
+            self.masters[name.replace(".", "_")] = matrix
+            self.weights.holders[name].weight = source
+            source.read, source.master = matrix.detach, partial(self.masters.get, name.replace(".", "_"))
         self.float().requires_grad_()
+
+    def refresh(self) -> None:
+        self.weights.refresh()
 
     def save(self, folder: Path, dtype: torch.dtype) -> None:
         tensors = stored_tensors(self.decoder, self.names, lambda name: self.weights.sources[name].read())

@@ -67,8 +67,11 @@ class Network(nn.Module, ABC):
         """Moves LoRA and changed rows into the weights, adding in fp32."""
 
     @abstractmethod
-    def unfreeze(self, dtype: torch.dtype) -> None:
-        """Makes every weight trainable, in fp32. Products are taken in `dtype`."""
+    def unfreeze(self) -> None:
+        """Makes every weight trainable, in fp32."""
+
+    def refresh(self) -> None:
+        """Call it after trained weights have changed."""
 
     @abstractmethod
     def save(self, folder: Path, dtype: torch.dtype) -> None:

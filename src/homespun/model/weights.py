@@ -1,4 +1,4 @@
-"""Puts a decoder's frozen matrices into the arithmetic that was chosen for them."""
+"""Puts a decoder's matrices into the arithmetic that was chosen for them."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -55,16 +55,27 @@ class Weights:
         return frozenset(name for name, source in self.sources.items() if not fits(*source.shape))
 
     def use(self, arithmetic: Arithmetic, backward: bool, callbacks: Callbacks = QUIET) -> None:
-        for name in track(list(self.holders), "Loading", callbacks):
-            holder, precision = self.holders[name], arithmetic.precision_of(name)
-            holder.weight = self.sources[name]  # frees what it replaces before more is allocated
-            matrix = self.sources[name].read()
-            if precision == "int8":
-                holder.weight = Int8Weight(matrix, arithmetic.calibrations[name], backward, centred=name == "head")
-            else:
-                holder.weight = FloatWeight(matrix.to(FLOAT_TYPES[precision]))
-        memory.release()
         self.arithmetic = arithmetic
+        for name in track(list(reversed(self.holders)), "Loading", callbacks):  # the head is largest, so it goes first
+            self._convert(name, backward)
+            memory.release()
+
+    def refresh(self) -> None:
+        """After an update, so that what multiplies follows what is trained."""
+        for name, source in self.sources.items():
+            if source.master() is not None:
+                self._convert(name, backward=True)
+
+    def _convert(self, name: str, backward: bool) -> None:
+        assert self.arithmetic
+        holder, source, precision = self.holders[name], self.sources[name], self.arithmetic.precision_of(name)
+        holder.weight = source  # frees what it replaces before more is allocated
+        if precision == "int8":
+            calibration = self.arithmetic.calibrations[name]
+            holder.weight = Int8Weight(source.read(), calibration, backward, centred=name == "head")
+        else:
+            holder.weight = FloatWeight(source.read().to(FLOAT_TYPES[precision]))
+        holder.weight.master = source.master
 
     @contextmanager
     def exact(self, names: Collection[str] | None = None) -> Iterator[None]:

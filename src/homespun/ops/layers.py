@@ -40,61 +40,47 @@ class Weight(nn.Module, ABC):
         super().__init__()
         self.shape = shape
         self.centre: Tensor | None = None  # if set, this row was subtracted from each row of W
-
-    @property
-    def trained(self) -> Tensor | None:
-        """W, if it wants a gradient."""
-        return None
+        self.master: Callable[[], Tensor | None] = lambda: None  # the parameter that W stands for, if it is trained
 
     @abstractmethod
-    def forward(self, x: Tensor) -> Tensor: ...
+    def multiply(self, x: Tensor) -> Tensor: ...
 
     @abstractmethod
     def backward(self, dy: Tensor) -> Tensor:
         """dy W, the gradient at the input."""
 
-
-class FloatWeight(Weight):
-    """Multiplies in `dtype`, by default the matrix's own. Inputs and outputs are fp32 whatever that is."""
-
-    def __init__(self, matrix: Tensor, dtype: torch.dtype | None = None) -> None:
-        super().__init__((matrix.shape[0], matrix.shape[1]))
-        self.matrix = matrix if isinstance(matrix, nn.Parameter) else frozen(matrix)
-        self.dtype = dtype or matrix.dtype
-
-    @property
-    def trained(self) -> Tensor | None:
-        return self.matrix if self.matrix.requires_grad else None
-
     def forward(self, x: Tensor) -> Tensor:
-        return (x.to(self.dtype) @ self.matrix.to(self.dtype).T).float()
-
-    def backward(self, dy: Tensor) -> Tensor:
-        return (dy.to(self.dtype) @ self.matrix.to(self.dtype)).float()
+        return _Product.apply(x, self.master(), self)
 
 
-class FrozenWeight(Weight):
-    """A weight that autograd cannot see into. It supplies the two products, and nothing is kept between them."""
-
-    @abstractmethod
-    def multiply(self, x: Tensor) -> Tensor: ...
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _FrozenProduct.apply(x, self)
-
-
-class _FrozenProduct(torch.autograd.Function):
+class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: FrozenWeight) -> Tensor:
+    def forward(ctx: Any, x: Tensor, master: Tensor | None, weight: Weight) -> Tensor:
         ctx.weight = weight
+        ctx.save_for_backward(None if master is None else x)
         return weight.multiply(x)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return ctx.weight.backward(dy), None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        [x] = ctx.saved_tensors
+        return ctx.weight.backward(dy), None if x is None else dy.T @ x, None
 
 
-class StreamedWeight(FrozenWeight):
+class FloatWeight(Weight):
+    """Multiplies in the matrix's own type. Inputs and outputs are fp32 whatever that is."""
+
+    def __init__(self, matrix: Tensor) -> None:
+        super().__init__((matrix.shape[0], matrix.shape[1]))
+        self.matrix = frozen(matrix.detach())
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return (x.to(self.matrix.dtype) @ self.matrix.T).float()
+
+    def backward(self, dy: Tensor) -> Tensor:
+        return (dy.to(self.matrix.dtype) @ self.matrix).float()
+
+
+class StreamedWeight(Weight):
     """Multiplies in fp32 and holds nothing: the matrix is read for each product and widened piece by piece."""
 
     ROWS_AT_ONCE = 2048

@@ -98,6 +98,7 @@ class Loop:
         rate = self.peak_rate * rate_share(progress.step, self.steps, progress.warmup, self.settings)
         progress.step += 1
         self.state.optimizer.update(progress.step, rate)
+        self.network.refresh()
         progress.tokens += int(examples.lengths.sum())
         progress.seconds += time.perf_counter() - started
         return Step(progress.step, loss / examples.targets, rate, norm, progress.tokens, progress.seconds)
@@ -106,7 +107,8 @@ class Loop:
         """Sums loss and gradients over all targets, so that it cannot matter how they are split into passes."""
         network, progress, total = self.network, self.state.progress, 0.0
         for parameter in self.state.optimizer.parameters.values():
-            parameter.grad = None
+            # Made afresh among each step's short-lived arrays, they would fragment the heap.
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
         batches = micro_batches(
             [example.after_soft_prompt(network.soft_length) for example in examples], progress.micro_batch
         )

@@ -14,7 +14,6 @@ from homespun.model.network import Network
 from homespun.settings import TrainSettings
 
 MICRO_BATCH = 512  # tokens; more are hardly faster
-FULL_MICRO_BATCH = 1024  # each pass also writes a gradient the size of the model
 OWN_FOR_EACH_SHARED = 10  # so that repeating a shared opening in each pass costs a tenth at most
 WORKING_BYTES = 100_000_000  # logits and other short-lived arrays
 MB = 2**20
@@ -43,7 +42,7 @@ def measure_room(network: Network, settings: TrainSettings, longest: int) -> Roo
     compact = network.weights.arithmetic and network.weights.arithmetic.precision == "int8"
     qkv, up = (sum(spec.output_widths(0, name)) for name in ("qkv", "up"))
     norms = 2 * spec.width * (1 + 2 * (settings.method == "full") + 2 * spec.output_norms) + 3 * qkv * spec.head_norms
-    layer = 1.1 * (4 * (norms + qkv + spec.input_width(0, "out") + 7 * settings.rank) + (2 if compact else 4) * up)
+    layer = 1.1 * (4 * (qkv + spec.input_width(0, "out") + 7 * settings.rank) + (2 if compact else 4) * (norms + up))
     redone = 4 * spec.width * spec.layers + 3 * layer
     room = Room(int(spare / (layer * (spec.layers + 2))), int(spare / redone))
     if settings.memory and room.recomputing < longest:
@@ -60,8 +59,7 @@ def choose_micro_batch(network: Network, examples: Examples, settings: TrainSett
         return 1  # Transformers is given one example at a time in any case
     some = list(examples.spread(64))
     shared = network.soft_length + (shared_length(some) if len(some) > 1 else 0)
-    usual = FULL_MICRO_BATCH if settings.method == "full" else MICRO_BATCH
-    wanted = max(usual, (1 + OWN_FOR_EACH_SHARED) * shared if shared > usual / OWN_FOR_EACH_SHARED else 0)
+    wanted = max(MICRO_BATCH, (1 + OWN_FOR_EACH_SHARED) * shared)
     return max(1, min(wanted, room.recomputing if settings.recompute else room.keeping))
 
 

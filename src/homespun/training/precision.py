@@ -29,6 +29,7 @@ FRAGILE, AIMED_AT_IF_FRAGILE = 0.95, 0.999
 MOST_IN_FP32 = 0.8  # the share of weights beyond which nothing is gained
 SMALLEST_MODEL = 5_000_000  # weights; with fewer, the products are not where time goes
 CHECK_TOKENS, CALIBRATION_TOKENS, CROP = 256, 384, 128
+MOST_COMPARED = 10_000_000  # of the weights in full tuning
 CHECK_EVERY = 150_000  # tokens
 
 
@@ -109,17 +110,23 @@ class AutoPrecision:
 
     def _new_check(self, crops: Iterator[Example]) -> _Check:
         memory.release()
+        batch, crowded = pack(take(crops, CHECK_TOKENS)), self.weights.arithmetic is not None
         with self.weights.exact():
-            check = _Check(batch := pack(take(crops, CHECK_TOKENS)), self._gradient(batch))
+            gradient = self._gradient(batch, recompute=crowded)
         memory.release()
-        return check
+        return _Check(batch, gradient)
 
     def _agreement(self, checks: list[_Check]) -> float:
         return fmean(_cosine(self._gradient(check.batch), check.gradient) for check in checks)
 
-    def _gradient(self, batch: Batch) -> Tensor:
+    def _gradient(self, batch: Batch, recompute: bool = False) -> Tensor:
         parameters = list(self.network.trainable().values())
-        return torch.cat([part.flatten() for part in torch.autograd.grad(self.network.loss(batch), parameters)])
+        if self.network.masters:  # several copies of the whole gradient would not fit; an odd stride meets every kind
+            matrices = list(self.network.masters.values())[:-1]
+            parameters = matrices[:: sum(map(torch.numel, matrices)) // MOST_COMPARED | 1]
+        return torch.cat(
+            [part.flatten() for part in torch.autograd.grad(self.network.loss(batch, recompute), parameters)]
+        )
 
 
 def sample_crops(examples: Examples, soft_length: int, seed: Sequence[int]) -> Iterator[Example]:

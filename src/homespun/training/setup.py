@@ -14,7 +14,6 @@ from homespun.methods.adapting import attach
 from homespun.methods.lora import new_lora
 from homespun.methods.soft_prompt import embedding_size, new_soft_prompt
 from homespun.methods.tokens import add_rows, find_untrained, train_rows
-from homespun.model.weights import FLOAT_TYPES
 from homespun.settings import TrainSettings, flag
 from homespun.text.template import ChatTemplate
 from homespun.text.tokenizer import Tokenizer
@@ -76,7 +75,7 @@ def make_trainable(
     add_rows(network, known_tokens, len(tokenizer))
     if settings.method == "full":
         model.merge()
-        network.unfreeze(FLOAT_TYPES["fp32" if settings.precision == "auto" else settings.precision])
+        network.unfreeze()
         return
     if not model.blueprint.adapter and settings.method == "lora":
         attach(

@@ -21,7 +21,6 @@ from homespun.loading.precision import arithmetic_for, use
 from homespun.methods.adapting import without_adapter
 from homespun.methods.soft_prompt import starting_tokens
 from homespun.model.native import NativeNetwork
-from homespun.model.weights import Arithmetic
 from homespun.ops.cpu import memory
 from homespun.settings import TrainSettings
 from homespun.training import samples, setup
@@ -35,6 +34,7 @@ from homespun.training.schedule import count_steps, default_warmup
 from homespun.training.state import Sample, State
 from homespun.training.trackers import check_trackers, tracking
 
+CONVERTING_PAYS = 1500  # tokens in a step, from which it pays to convert trained weights after each
 LAST_STEPS = 20  # that `train_loss` is the mean of, at most; a tenth of a shorter run
 
 
@@ -134,7 +134,8 @@ class _Run:
         self.history: list[Step] = []
         self._published = 0
         self.auto = None
-        if settings.precision == "auto" and settings.method != "full" and isinstance(self.network, NativeNetwork):
+        converting_pays = settings.method != "full" or settings.batch_size * examples.lengths.mean() >= CONVERTING_PAYS
+        if settings.precision == "auto" and converting_pays and isinstance(self.network, NativeNetwork):
             self.auto = AutoPrecision(self.network, examples, settings.seed, callbacks)
 
     def run(self) -> Training:
@@ -177,18 +178,26 @@ class _Run:
 
         with tracking(settings, self.folder.path, progress.step) as send:
             loop = Loop(
-                self.network, self.examples, self.held_out, settings, state, self.steps, setup.peak_rate(self.model, settings),
-                room, self.auto, self.callbacks, lambda step: self._log(step, send), self._save,
-            )  # fmt: skip
+                network=self.network,
+                examples=self.examples,
+                held_out=self.held_out,
+                settings=settings,
+                state=state,
+                steps=self.steps,
+                peak_rate=setup.peak_rate(self.model, settings),
+                room=room,
+                auto_precision=self.auto,
+                callbacks=self.callbacks,
+                log=lambda step: self._log(step, send),
+                save=self._save,
+            )
             loop.run()
         return self._conclude(loop.finished)
 
     def _set_precision(self, resumed: bool) -> None:
         network, state = self.network, self.state
         precision = "fp32" if self.settings.precision == "auto" else self.settings.precision
-        if self.settings.method == "full":
-            state.arithmetic = Arithmetic(precision)
-        elif self.auto and not resumed:
+        if self.auto and not resumed:
             state.progress.gradient_cosine = self.auto.choose()
             state.arithmetic = self.auto.weights.arithmetic or state.arithmetic
         else:
@@ -218,6 +227,7 @@ class _Run:
 
     def _save(self) -> None:
         """The checkpoint comes first: the weights beside it can be made again from it, but not the other way."""
+        memory.release()
         checkpoint = self.folder.save(self.state, self.settings.keep)
         self._publish()
         self.callbacks.on_save(checkpoint)
@@ -233,6 +243,7 @@ class _Run:
         self._publish()
         memory.release()
         with self.state.at_best():
+            self.network.refresh()
             answers = samples.answer(self.model, self.questions[: len(progress.samples)], self.callbacks)
         last = self.history[-min(LAST_STEPS, max(1, len(self.history) // 10)) :]
         result = Training(

@@ -38,7 +38,7 @@ class Stage(NamedTuple):
     weight: np.ndarray = NO_VECTOR
     bias: np.ndarray = NO_VECTOR
     x: np.ndarray = NO_MATRIX
-    compact: np.ndarray = NO_BF16  # an activation's x in bf16: written if there is an x, and else read
+    compact: np.ndarray = NO_BF16  # x in bf16: written if there is an x, and else read
     dx: np.ndarray = NO_MATRIX
 
     @classmethod
@@ -63,16 +63,29 @@ def apply_to_row(stage: Stage, row: int, z: Pointer, width: int) -> None:
         _activate(stage, row, z, width)
 
 
+@inline
+def _input(stage: Stage, row: int, k: int) -> Floats:
+    return load(at(stage.x, row, k)) if len(stage.x) else load_bf16(at(stage.compact, row, k))
+
+
+@inline
+def _kept_input(stage: Stage, row: int, k: int) -> Floats:
+    x = _input(stage, row, k)
+    if len(stage.x) and len(stage.compact):
+        store_bf16(at(stage.compact, row, k), x)
+    return x
+
+
 @routine
 def _norm(stage: Stage, row: int, z: Pointer, width: int) -> None:
-    x, dx, weight, bias = at(stage.x, row), at(stage.dx, row), at(stage.weight), at(stage.bias)
+    dx, weight, bias = at(stage.dx, row), at(stage.weight), at(stage.bias)
     centred, backward = stage.variant, len(stage.dx)
     sums = squares = slopes = along = fill(0)
     for k in range(0, width if centred else 0, LANES):
-        sums += load(x + k)
+        sums += _input(stage, row, k)
     mean = total(sums) / width
     for k in range(0, width, LANES):
-        deviation = load(x + k) - mean
+        deviation = _input(stage, row, k) - mean
         squares += deviation * deviation
         if backward:
             slope = load(z + k) * load(weight + k)
@@ -81,7 +94,7 @@ def _norm(stage: Stage, row: int, z: Pointer, width: int) -> None:
     factor = 1 / math.sqrt(total(squares) / width + stage.eps)
     shift, shrink = total(slopes) / width if centred else 0.0, total(along) * factor / width
     for k in range(0, width, LANES):
-        normed, gain = (load(x + k) - mean) * factor, load(weight + k)
+        normed, gain = (_kept_input(stage, row, k) - mean) * factor, load(weight + k)
         if backward:
             store(dx + k, (load(z + k) * gain - shift - normed * shrink) * factor)
         store(z + k, normed * gain + load(bias + k) if len(stage.bias) else normed * gain)
@@ -112,22 +125,12 @@ def _value_and_slope(x: Floats, kind: int) -> tuple[Floats, Floats]:
     return x * gate, gate + x * gate_slope
 
 
-@inline
-def _input(stage: Stage, row: int, k: int) -> Floats:
-    if not len(stage.x):
-        return load_bf16(at(stage.compact, row, k))
-    x = load(at(stage.x, row, k))
-    if len(stage.compact):
-        store_bf16(at(stage.compact, row, k), x)
-    return x
-
-
 @routine
 def _activate(stage: Stage, row: int, z: Pointer, width: int) -> None:
     gated, dx = stage.variant, at(stage.dx, row)
     for k in range(0, width, LANES):
-        value, slope = _value_and_slope(_input(stage, row, k), stage.kind)
-        other = _input(stage, row, width + k) if gated else fill(1)
+        value, slope = _value_and_slope(_kept_input(stage, row, k), stage.kind)
+        other = _kept_input(stage, row, width + k) if gated else fill(1)
         if len(stage.dx):
             store(dx + k, load(z + k) * other * slope)
             if gated:

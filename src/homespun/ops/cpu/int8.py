@@ -15,7 +15,7 @@ from homespun.ops.cpu.quantize import Conditioning, Quantized
 from homespun.ops.cpu.simd import Pointer, at, claim, int_pointer, load, prefetch, stack_room
 from homespun.ops.cpu.sweep import NO_THIN, sweep
 from homespun.ops.cpu.tiles import add_product, add_tile, repeat, store_tile
-from homespun.ops.layers import FrozenWeight
+from homespun.ops.layers import Weight
 
 STRIP_BYTES = 150_000  # of weights that stay in the level 2 cache while the activations pass by
 JOBS_PER_THREAD = 8  # at least, so that threads end together
@@ -106,7 +106,7 @@ class Int8Matrix:
         return torch.from_numpy(self.multiply(sweep(as_array(x), how=self.conditioning), len(x), Extras()))
 
 
-class Int8Weight(FrozenWeight):
+class Int8Weight(Weight):
     """Each direction has its own copy, rotated along the axis that it sums over."""
 
     def __init__(self, matrix: Tensor, calibration: Calibration, backward: bool = True, centred: bool = False) -> None:

@@ -85,8 +85,8 @@ class Project(torch.autograd.Function):
         stage, kept = NO_STAGE, x
         if first is not None:
             compact = NO_BF16
-            if isinstance(first, Nonlinearity) and isinstance(weight, Int8Weight) and any(ctx.needs_input_grad):
-                compact = empty(*rows.shape, dtype=np.uint16)  # half of all that a layer keeps; int8 is coarser
+            if isinstance(weight, Int8Weight) and any(ctx.needs_input_grad):
+                compact = empty(*rows.shape, dtype=np.uint16)  # int8 is coarser than that
                 kept = torch.from_numpy(compact)
             z, stage = empty(len(rows), weight.shape[1]), Stage.of(first, rows, compact)
 
