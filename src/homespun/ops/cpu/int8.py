@@ -18,7 +18,8 @@ from homespun.ops.cpu.tiles import add_product, add_tile, repeat, store_tile
 from homespun.ops.layers import Weight
 
 STRIP_BYTES = 150_000  # of weights that stay in the level 2 cache while the activations pass by
-JOBS_PER_THREAD = 8  # at least, so that threads end together
+LEAST_BAND = 16  # tiles of rows; with fewer, reading all weights in each thread costs more than it saves
+JOBS_PER_THREAD = 16  # at least, so that threads end together
 QUANTIZED_AT_ONCE = 384  # weight rows; a multiple of ROWS and of PANEL
 _totals_room = stack_room(int_pointer, ROWS * PANEL)
 
@@ -99,7 +100,9 @@ class Int8Matrix:
 
     def multiply(self, rows: Quantized, tokens: int, extras: Extras) -> np.ndarray:
         out = empty(tokens, self.outputs)
-        _multiply(rows, self._packed, extras, out, np.zeros(1, np.int64))
+        _multiply(
+            rows, self._packed, extras, out, np.zeros((torch.get_num_threads(), 8), np.int64)
+        )  # a cache line each
         return out
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -192,23 +195,32 @@ def _multiply(
     matrix: _Packed,
     extras: Extras,
     out: np.ndarray,
-    counter: np.ndarray,
+    counters: np.ndarray,
 ) -> None:
-    """A job is a strip of the weights times a block of the rows."""
+    """A job is a strip of the weights times a block of the rows.
+
+    Given enough rows, each thread has a band of them: those that it swept, and will sweep next, and that are
+    therefore in its own cache. When its band is done it helps with the others.
+    """
     slabs, tiles, runs, _ = rows.starts.shape
     panels, panel_bytes = matrix.values.shape[1], runs * RUN * PANEL
-    strips = -(-panels // max(1, min(STRIP_BYTES // panel_bytes, panels // (2 * threads))))
-    blocks = min(tiles, -(-JOBS_PER_THREAD * threads // strips))
-    while True:
-        job = claim(at(counter))
-        if job >= strips * blocks:
-            return
-        left, right = panels * (job // blocks) // strips, panels * (job // blocks + 1) // strips
-        top, bottom = tiles * (job % blocks) // blocks, tiles * (job % blocks + 1) // blocks
-        likely_next = at(matrix.values, 0, panels * ((job + threads) // blocks) // strips)
-        for slab in range(slabs):
-            following = at(matrix.values, slab + 1, left) if slab + 1 < slabs else likely_next
-            for tile in range(top, bottom):
-                # Each tile prefetches another part of the weights that come next.
-                upcoming = following + (tile - top) * runs * PREFETCHED % panel_bytes
-                _multiply_strip(rows, matrix, extras, out, slab, tile, left, right, upcoming)
+    bands = max(1, min(threads, tiles // LEAST_BAND))
+    crew = -(-threads // bands)  # threads to a band
+    strips = -(-panels // max(1, min(STRIP_BYTES // panel_bytes, panels // (2 * crew))))
+    blocks = min(tiles // bands, -(-JOBS_PER_THREAD * crew // strips))
+    for turn in range(bands):
+        band = (thread * bands // threads + turn) % bands
+        for _ in range(strips * blocks):
+            job = claim(at(counters, band))
+            if job >= strips * blocks:
+                break
+            strip, block = job // blocks, band * blocks + job % blocks
+            left, right = panels * strip // strips, panels * (strip + 1) // strips
+            top, bottom = tiles * block // (bands * blocks), tiles * (block + 1) // (bands * blocks)
+            likely_next = at(matrix.values, 0, panels * ((job + crew) // blocks) // strips)
+            for slab in range(slabs):
+                following = at(matrix.values, slab + 1, left) if slab + 1 < slabs else likely_next
+                for tile in range(top, bottom):
+                    # Each tile prefetches another part of the weights that come next.
+                    upcoming = following + (tile - top) * runs * PREFETCHED % panel_bytes
+                    _multiply_strip(rows, matrix, extras, out, slab, tile, left, right, upcoming)
