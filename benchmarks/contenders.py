@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from homespun.training.memory import peak_memory_mb
+from homespun.machine import peak_memory_mb
 
 IGNORED = -100
 REPORTS = sys.stdout

@@ -16,8 +16,8 @@ import tokenizers
 
 import homespun
 from homespun.formats.hub import Source
+from homespun.machine import peak_memory_mb
 from homespun.settings import HubSettings
-from homespun.training.memory import peak_memory_mb
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 SAMPLE_BYTES = 20_000_000

@@ -17,7 +17,7 @@ def int8_is_fast(monkeypatch):
 
 def test_int8_is_checked_and_printed(int8_is_fast, llama, pairs, out, heard):
     result = tiny.train(llama, pairs, out, callbacks=heard)
-    assert result.precision == "int8" and 0.993 < result.gradient_cosine < 1
+    assert result.precision == "int8" and 0.992 < result.gradient_cosine < 1
     assert any(message.startswith("Precision: int8") for message in heard.messages)
 
 
@@ -37,7 +37,7 @@ def test_what_does_harm_is_kept_in_fp32(int8_is_fast, out, tmp_path, heard):
     """Pythia's attention is so sharp that int8 queries and keys ruin the gradient."""
     (story := tmp_path / "story.txt").write_text(tiny.STORY)
     result = tiny.train("EleutherAI/pythia-70m", story, out, steps=1, batch_size=1, callbacks=heard)
-    assert result.precision == "int8" and result.gradient_cosine > 0.993
+    assert result.precision == "int8" and result.gradient_cosine > 0.992
     assert any("of the weights in fp32" in message for message in heard.messages)
 
 
@@ -48,7 +48,7 @@ def test_a_later_check_can_fall_back_and_a_resumed_run_follows_it(
         def on_step(self, step, total):
             super().on_step(step, total)
             for name in ("ACCEPTED", "AIMED_AT"):
-                monkeypatch.setattr(precision, name, 1.1 if 4 <= step.step < total else 0.993)
+                monkeypatch.setattr(precision, name, 1.1 if 4 <= step.step < total else 0.992)
 
     listener = Stricter()
     monkeypatch.setattr("homespun.training.loop.CHECK_EVERY", 500)

@@ -1,12 +1,14 @@
 """The parameters that ops work on. The arithmetic itself is in `reference` and `cpu`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from homespun.machine import trim_heap
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
@@ -83,7 +85,7 @@ class FloatWeight(Weight):
 class StreamedWeight(Weight):
     """Multiplies in fp32 and holds nothing: the matrix is read for each product and widened piece by piece."""
 
-    ROWS_AT_ONCE = 2048
+    ROWS_AT_ONCE = 512
 
     def __init__(self, shape: tuple[int, int], read: Callable[[], Tensor]) -> None:
         super().__init__(shape)
@@ -91,15 +93,22 @@ class StreamedWeight(Weight):
 
     def multiply(self, x: Tensor) -> Tensor:
         y = x.new_empty(len(x), self.shape[0])
-        for piece, part in zip(self.read().split(self.ROWS_AT_ONCE), y.split(self.ROWS_AT_ONCE, dim=1), strict=True):
-            torch.mm(x, piece.float().T, out=part)
+        for piece, part in self._pieces(y):
+            torch.mm(x, piece.T, out=part)
         return y
 
     def backward(self, dy: Tensor) -> Tensor:
         dx = dy.new_zeros(len(dy), self.shape[1])
-        for piece, part in zip(self.read().split(self.ROWS_AT_ONCE), dy.split(self.ROWS_AT_ONCE, dim=1), strict=True):
-            dx.addmm_(part, piece.float())
+        for piece, part in self._pieces(dy):
+            dx.addmm_(part, piece)
         return dx
+
+    def _pieces(self, outputs: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Rows of the matrix, each with its columns of `outputs`."""
+        trim_heap()  # or the holes that earlier matrices left would add up to the size of the model
+        widened = torch.empty(min(self.ROWS_AT_ONCE, self.shape[0]), self.shape[1])
+        for piece, part in zip(self.read().split(len(widened)), outputs.split(len(widened), dim=1), strict=True):
+            yield widened[: len(piece)].copy_(piece), part
 
 
 class LowRank(nn.Module):

@@ -1,14 +1,12 @@
 """Fits the passes through the model to the memory that there is."""
 
 import sys
-from pathlib import Path
 from typing import NamedTuple
-
-import psutil
 
 from homespun.data.examples import Examples
 from homespun.data.packing import shared_length
 from homespun.errors import SettingsError
+from homespun.machine import MB, free_memory, used_memory
 from homespun.model.native import NativeNetwork
 from homespun.model.network import Network
 from homespun.settings import TrainSettings
@@ -16,7 +14,6 @@ from homespun.settings import TrainSettings
 MICRO_BATCH = 512  # tokens; more are hardly faster
 OWN_FOR_EACH_SHARED = 10  # so that repeating a shared opening in each pass costs a tenth at most
 WORKING_BYTES = 100_000_000  # logits and other short-lived arrays
-MB = 2**20
 
 
 class Room(NamedTuple):
@@ -34,8 +31,8 @@ def measure_room(network: Network, settings: TrainSettings, longest: int) -> Roo
                 "--recompute and --memory need our own decoder, and this model runs through Transformers."
             )
         return Room(sys.maxsize, sys.maxsize)
-    used, spec = psutil.Process().memory_info().rss, network.decoder.spec
-    budget = settings.memory or used + _free()
+    used, spec = used_memory(), network.decoder.spec
+    budget = settings.memory or used + 0.9 * free_memory()
     gradients = sum(parameter.nbytes for parameter in network.trainable().values())
     spare = budget - used - gradients * (1.3 if settings.method == "full" else 1) - WORKING_BYTES
 
@@ -61,22 +58,3 @@ def choose_micro_batch(network: Network, examples: Examples, settings: TrainSett
     shared = network.soft_length + (shared_length(some) if len(some) > 1 else 0)
     wanted = max(MICRO_BATCH, (1 + OWN_FOR_EACH_SHARED) * shared)
     return max(1, min(wanted, room.recomputing if settings.recompute else room.keeping))
-
-
-def peak_memory_mb() -> float:
-    """The most that this process has held."""
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset / MB
-    if sys.platform == "linux":  # getrusage would count the parent's peak too
-        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / MB
-
-
-def _free() -> int:
-    """A container may be allowed less than the machine has."""
-    free, limit = psutil.virtual_memory().available, Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (allowed := limit.read_text().strip()).isdigit():
-        free = min(free, int(allowed) - psutil.Process().memory_info().rss)
-    return int(0.9 * free)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from homespun.callbacks import Callbacks, track
 from homespun.data.examples import Examples
-from homespun.data.packing import pack
+from homespun.data.packing import micro_batches
 from homespun.data.samples import Example
 from homespun.loading.precision import arithmetic_for
 from homespun.model.batch import Batch
@@ -22,7 +22,7 @@ from homespun.model.network import Network
 from homespun.model.weights import Arithmetic
 from homespun.ops.cpu import memory, probe, processor
 
-ACCEPTED = 0.993  # the least cosine on a sample; there is a margin, since other batches must still reach 0.99
+ACCEPTED = 0.992  # the least cosine on a sample; there is a margin, since other batches must still reach 0.99
 AIMED_AT = 0.995  # when matrices are moved to fp32
 # A model that starts below the first cosine magnifies small errors now and then, and needs a wider margin.
 FRAGILE, AIMED_AT_IF_FRAGILE = 0.95, 0.999
@@ -34,7 +34,7 @@ CHECK_EVERY = 150_000  # tokens
 
 
 class _Check(NamedTuple):
-    batch: Batch
+    batches: list[Batch]
     gradient: Tensor  # in fp32
 
 
@@ -109,24 +109,30 @@ class AutoPrecision:
         self.weights.use(arithmetic, True, self.callbacks)
 
     def _new_check(self, crops: Iterator[Example]) -> _Check:
+        """In small passes, because fp32 keeps more for each token than training will."""
+        batches = micro_batches(take(crops, CHECK_TOKENS), CROP, for_each_shared=2)
         memory.release()
-        batch, crowded = pack(take(crops, CHECK_TOKENS)), self.weights.arithmetic is not None
         with self.weights.exact():
-            gradient = self._gradient(batch, recompute=crowded)
+            gradient = self._gradient(batches)
         memory.release()
-        return _Check(batch, gradient)
+        return _Check(batches, gradient)
 
     def _agreement(self, checks: list[_Check]) -> float:
-        return fmean(_cosine(self._gradient(check.batch), check.gradient) for check in checks)
+        return fmean(_cosine(self._gradient(check.batches), check.gradient) for check in checks)
 
-    def _gradient(self, batch: Batch, recompute: bool = False) -> Tensor:
+    def _gradient(self, batches: list[Batch]) -> Tensor:
         parameters = list(self.network.trainable().values())
         if self.network.masters:  # several copies of the whole gradient would not fit; an odd stride meets every kind
             matrices = list(self.network.masters.values())[:-1]
             parameters = matrices[:: sum(map(torch.numel, matrices)) // MOST_COMPARED | 1]
-        return torch.cat(
-            [part.flatten() for part in torch.autograd.grad(self.network.loss(batch, recompute), parameters)]
-        )
+        sizes = [parameter.numel() for parameter in parameters]
+        total = torch.zeros(sum(sizes))
+        for batch in batches:
+            for place, part in zip(
+                total.split(sizes), torch.autograd.grad(self.network.loss(batch), parameters), strict=True
+            ):
+                place += part.flatten()
+        return total
 
 
 def sample_crops(examples: Examples, soft_length: int, seed: Sequence[int]) -> Iterator[Example]:

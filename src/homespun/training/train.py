@@ -18,6 +18,7 @@ from homespun.loading.blueprint import Blueprint, design_model, find_model
 from homespun.loading.data import prepare_for
 from homespun.loading.model import Model
 from homespun.loading.precision import arithmetic_for, use
+from homespun.machine import peak_memory_mb
 from homespun.methods.adapting import without_adapter
 from homespun.methods.soft_prompt import starting_tokens
 from homespun.model.native import NativeNetwork
@@ -25,7 +26,7 @@ from homespun.ops.cpu import memory
 from homespun.settings import TrainSettings
 from homespun.training import samples, setup
 from homespun.training.loop import Loop
-from homespun.training.memory import choose_micro_batch, measure_room, peak_memory_mb
+from homespun.training.memory import choose_micro_batch, measure_room
 from homespun.training.optimizers import OPTIMIZERS
 from homespun.training.precision import CALIBRATION_TOKENS, AutoPrecision, describe, sample_crops, take
 from homespun.training.report import write_report

@@ -4,16 +4,16 @@ Left to itself, the system's allocator hands them back after each step and has t
 page, or scatters them over a heap that is half as large again as what it holds.
 """
 
-import ctypes
 import math
 import mmap
-import sys
 import weakref
 from collections import defaultdict
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
+
+from homespun.machine import trim_heap
 
 _SMALL = 2**16  # bytes below which the allocator does well
 
@@ -49,8 +49,7 @@ def release() -> None:
     for idle in _idle.values():
         idle.clear()
     _idle.clear()
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)  # glibc holds on to what was freed in the middle of its heap
+    trim_heap()
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:

@@ -16,7 +16,7 @@ from homespun.ops.cpu.simd import Pointer, any_less, at, exp, fill, load, store,
 from homespun.ops.layers import Head
 
 LIKELIEST = 8
-TILE_BYTES = 26_000_000  # of logits at one time
+TILE_BYTES = 19_000_000  # of logits at one time
 _TAKEN = -1e30
 
 
