@@ -207,3 +207,9 @@ def test_a_marker_that_the_base_never_learnt_is_trained(twin, llama, pairs, out,
     train(base, pairs, out, steps=60, lr=0.02, callbacks=heard)
     assert any("never learnt <|im_end|>," in message for message in heard.messages)
     assert homespun.generate(out, "What does the cat say?", max_tokens=30).outputs[0].finish_reason == "stop"
+
+
+def test_an_export_holds_none_of_the_data(llama, out, tmp_path):
+    train(llama, [{"prompt": "My PIN is 8214", "completion": "Noted"}], out, samples=1)
+    merged = homespun.export(out, "merged", tmp_path / "merged")
+    assert not any(b"PIN is 8214" in content for _, content in tiny.contents(merged).values())

@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from homespun.generation.generate import Generation, generate, stream
     from homespun.loading.model import Model, load
     from homespun.training.preview import Preview, preview
-    from homespun.training.train import Training, train
+    from homespun.training.run import Training
+    from homespun.training.train import train
 
 # These import torch, which takes a second or two, and `homespun --help` should not wait for it.
 _LAZY = {
@@ -21,7 +22,8 @@ _LAZY = {
     "generation.generate": ("Generation", "generate", "stream"),
     "loading.model": ("Model", "load"),
     "training.preview": ("Preview", "preview"),
-    "training.train": ("Training", "train"),
+    "training.run": ("Training",),
+    "training.train": ("train",),
 }
 
 __all__ = [

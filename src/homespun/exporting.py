@@ -53,8 +53,8 @@ def _write_merged(model: Model, out: Path, settings: ExportSettings, callbacks: 
     model.merge()
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as aside:
         model.save(folder := Path(aside) / "model", settings.dtype)
-        if record := model.blueprint.record:  # it says how to speak to the model
-            record.write(folder)
+        if record := model.blueprint.record:  # it says how to speak to the model; its result quotes the user's data
+            record.model_copy(update={"result": None}).write(folder)
         plain = ModelSettings(trust_remote_code=settings.trust_remote_code)
         written = Model(find_model(folder, plain, QUIET), plain, QUIET)
         error = (written.logits(trial).log_softmax(dim=1) - tuned).norm()

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from homespun.errors import SettingsError
+
 MB = 2**20
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
@@ -20,6 +22,12 @@ def free_memory() -> int:
     if limit.exists() and (allowed := limit.read_text().strip()).isdigit():
         free = min(free, int(allowed) - used_memory())
     return free
+
+
+def require_memory(needed: int, subject: str, mend: str) -> None:
+    """Refuses what the system would answer by killing the process, with no word of why."""
+    if needed > (free := free_memory()) + psutil.swap_memory().free:
+        raise SettingsError(f"{subject} {needed / MB:,.0f} MB of memory, and {free / MB:,.0f} MB are free. {mend}")
 
 
 def trim_heap() -> None:

@@ -259,7 +259,7 @@ class TrainSettings(_TuningData):
     micro_batch: PositiveInt | None = None
     """Tokens in one pass through the model. A longer example goes through alone."""
     recompute: bool | None = None
-    """Redo each layer in the backward pass, to save memory. By default, only if memory is short."""
+    """Redo each layer in the backward pass, to save memory. By default, only for unusually long examples."""
     memory: ByteSize | None = None
     """A memory budget, such as 4GB. By default, what is free."""
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from typing import cast
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from homespun.model.batch import Batch
+from homespun.model.recompute import recomputed
 from homespun.model.spec import LINEARS, Rotary, Spec
 from homespun.ops.layers import Head, Linear, Norm, TokenTable
 from homespun.ops.layout import Attention, LayerCache, Layout, Rotation
@@ -83,11 +84,11 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(Layer(spec, shape) for shape in spec.attention)
 
     def forward(
-        self, x: Tensor, batch: Batch, cache: Cache | None = None, recompute: bool = False
+        self, x: Tensor, batch: Batch, cache: Cache | None = None, recompute: float = 0
     ) -> tuple[Tensor, Cache | None]:
         """The final hidden state of each scored row, [scored, width], and the cache with the batch added.
 
-        To `recompute` is to keep only each layer's input, and redo the layer in the backward pass.
+        `recompute` is the share of layers that keep only their input, and are redone in the backward pass.
         """
         spec, positions = self.spec, batch.layout.positions
         if spec.positions:
@@ -99,8 +100,11 @@ class Decoder(nn.Module):
         for index, layer in enumerate(self.layers):
             rows = batch.scored if index == spec.layers - 1 else None
             rotation = rotations[spec.rotary[index]] if rotations else None
-            arguments = (x, self.ops, batch.layout, rotation, cache[index] if cache else None, rows)
-            x, layer_cache = checkpoint(layer, *arguments, use_reentrant=False) if recompute else layer(*arguments)
+            arguments = (self.ops, batch.layout, rotation, cache[index] if cache else None, rows)
+            if index < recompute * spec.layers:
+                x = recomputed(partial(_output, layer, arguments), x)
+                continue
+            x, layer_cache = layer(x, *arguments)
             updated.append(layer_cache)
         return self.ops.norm(x, self.final_norm), updated if cache else None
 
@@ -120,6 +124,10 @@ class Decoder(nn.Module):
         for index, layer in enumerate(self.layers):
             for name in LINEARS:
                 yield index, name, cast(Linear, getattr(layer, name))
+
+
+def _output(layer: Layer, arguments: tuple[Any, ...], x: Tensor) -> Tensor:
+    return layer(x, *arguments)[0]
 
 
 def _rotation(rotary: Rotary, positions: Tensor) -> Rotation:

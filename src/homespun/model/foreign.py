@@ -114,7 +114,7 @@ class ForeignNetwork(Network):
         with torch.autocast("cpu", self.product_type, enabled=self.product_type != torch.float32):
             return self.inner(**options)
 
-    def loss(self, batch: Batch, recompute: bool = False) -> Tensor:
+    def loss(self, batch: Batch, recompute: float = 0) -> Tensor:
         assert batch.targets is not None and not recompute
         return F.cross_entropy(self(batch)[0], batch.targets, reduction="sum")
 
@@ -150,7 +150,7 @@ class ForeignNetwork(Network):
         converted = {
             tensor: tensor.detach().to(dtype) if tensor.is_floating_point() else tensor for tensor in state.values()
         }
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as aside, _quiet():
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".tmp") as aside, _quiet():
             self.inner.save_pretrained(aside, state_dict={name: converted[tensor] for name, tensor in state.items()})
             for file in Path(aside).iterdir():
                 with replacing(folder / file.name) as target:
@@ -165,7 +165,7 @@ def write_new_model(config: dict[str, Any], folder: Path, seed: int) -> None:
     """A model with the random weights that its family starts from."""
     with _explained("a new model"), torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        built = transformers.AutoConfig.for_model(**config)
+        built = transformers.AutoConfig.for_model(**_without_kernels(config))
         transformers.AutoModelForCausalLM.from_config(built, dtype=torch.float32).save_pretrained(folder)
 
 
@@ -182,8 +182,17 @@ def _matrix(module: Any) -> Tensor:
     return module.weight.T if isinstance(module, Conv1D) else module.weight
 
 
+def _without_kernels(config: dict[str, Any]) -> dict[str, Any]:
+    """A config can name a hub repository as its attention's implementation, and that would be fetched and run."""
+    return {
+        key: _without_kernels(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if "_implementation" not in key
+    }
+
+
 def _load(config: dict[str, Any], folder: Path, trust_remote_code: bool) -> Any:
-    kind = config.get("model_type")
+    kind, config = config.get("model_type"), _without_kernels(config)
     if kind not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in config):
         if "auto_map" in config:
             raise SettingsError(

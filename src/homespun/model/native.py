@@ -52,7 +52,7 @@ class NativeNetwork(Network):
         hidden, cache = self.decoder(self.embed(batch.ids), batch, cache)
         return self.decoder.head(hidden) if len(hidden) else torch.empty(0, self.vocabulary), cache
 
-    def loss(self, batch: Batch, recompute: bool = False) -> Tensor:
+    def loss(self, batch: Batch, recompute: float = 0) -> Tensor:
         assert batch.targets is not None
         hidden, _ = self.decoder(self.embed(batch.ids), batch, recompute=recompute)
         return self.decoder.ops.score(hidden, self.decoder.head, batch.targets)

@@ -48,8 +48,8 @@ class Network(nn.Module, ABC):
         """The logits of the scored rows, and the cache with the batch added."""
 
     @abstractmethod
-    def loss(self, batch: Batch, recompute: bool = False) -> Tensor:
-        """The summed cross-entropy of the batch's targets."""
+    def loss(self, batch: Batch, recompute: float = 0) -> Tensor:
+        """The summed cross-entropy of the batch's targets. `recompute` is a share of the layers."""
 
     @abstractmethod
     def new_cache(self, slots: int) -> Any: ...

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from homespun.callbacks import QUIET, Callbacks, track
+from homespun.machine import require_memory
 from homespun.model.batch import Batch
 from homespun.model.decoder import Decoder
 from homespun.ops.cpu import memory
@@ -55,10 +56,19 @@ class Weights:
         return frozenset(name for name, source in self.sources.items() if not fits(*source.shape))
 
     def use(self, arithmetic: Arithmetic, backward: bool, callbacks: Callbacks = QUIET) -> None:
+        self._check_room(arithmetic, backward)
         self.arithmetic = arithmetic
         for name in track(list(reversed(self.holders)), "Loading", callbacks):  # the head is largest, so it goes first
             self._convert(name, backward)
             memory.release()
+
+    def _check_room(self, arithmetic: Arithmetic, backward: bool) -> None:
+        if self.arithmetic or self.sources["head"].master() is not None:  # the weights are in memory already
+            return
+        widths = {"int8": 1 + backward} | {name: dtype.itemsize for name, dtype in FLOAT_TYPES.items()}
+        needed = sum(size * widths[arithmetic.precision_of(name)] for name, size in self.sizes.items())
+        mend = "Try --precision int8, or" if arithmetic.precision != "int8" else "Choose"
+        require_memory(needed, f"In {arithmetic.precision} the weights need", f"{mend} a smaller model.")
 
     def refresh(self) -> None:
         """After an update, so that what multiplies follows what is trained."""

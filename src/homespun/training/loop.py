@@ -16,6 +16,7 @@ from homespun.data.examples import Examples
 from homespun.data.packing import micro_batches
 from homespun.errors import RunError
 from homespun.evaluation.loss import mean_loss
+from homespun.machine import trim_heap
 from homespun.model.network import Network
 from homespun.settings import TrainSettings
 from homespun.training.memory import Room
@@ -49,25 +50,18 @@ class Loop:
 
     def run(self) -> None:
         """Until it is finished or asked to stop. Ctrl-C saves, and is then passed on."""
-        progress, save_every, saved_at = self.state.progress, self.settings.save_every, time.monotonic()
+        stopping, saved_at = self.finished, time.monotonic()
         with _noting_signals(self.interrupted):
-            while not (self.finished or self.interrupted.is_set()):
+            while not stopping:
                 if step := self._step():
-                    if len(self.held_out) and (progress.step % self._eval_every == 0 or self.finished):
+                    if len(self.held_out) and (step.step % self._eval_every == 0 or self.finished):
                         step = step._replace(eval_loss=self._evaluate())
                     self.log(step)
                     self.callbacks.on_step(step, self.steps)
                 stopping = self.finished or self.interrupted.is_set() or self.callbacks.should_stop()
-                if stopping or (
-                    progress.step % save_every == 0 if save_every else time.monotonic() - saved_at > SAVE_SECONDS
-                ):
+                if stopping or self._save_is_due(saved_at):
                     self.save()
                     saved_at = time.monotonic()
-                    if stopping:
-                        break
-            else:
-                if self.interrupted.is_set():
-                    self.save()
         if self.interrupted.is_set():
             raise KeyboardInterrupt
 
@@ -76,21 +70,14 @@ class Loop:
         progress, started = self.state.progress, time.perf_counter()
         self._check_precision()
         examples = examples_for(progress.step, self.examples, self.settings)
+        gradients = self.state.optimizer.cleared_gradients()
         if (loss := self._accumulate(examples)) is None:
             return None
-        gradients = [
-            parameter.grad for parameter in self.state.optimizer.parameters.values() if parameter.grad is not None
-        ]
         norm = torch.nn.utils.get_total_norm(gradients).item() / examples.targets
         if not math.isfinite(loss + norm):
-            mend = (
-                "fp16 overflowed: use another --precision"
-                if self.state.arithmetic.precision == "fp16"
-                else "Lower --lr"
-            )
-            raise RunError(
-                f"The loss or its gradient is not finite at step {progress.step + 1}, which was not taken. {mend}."
-            )
+            overflowed = self.state.arithmetic.precision == "fp16"
+            mend = "fp16 overflowed: use another --precision" if overflowed else "Lower --lr"
+            raise RunError(f"The loss or its gradient is not finite at step {progress.step + 1}. {mend}.")
         shrink = min(1.0, self.settings.clip / (norm + 1e-6)) if self.settings.clip else 1.0
         for gradient in gradients:
             gradient *= shrink / examples.targets
@@ -105,33 +92,29 @@ class Loop:
 
     def _accumulate(self, examples: Examples) -> float | None:
         """Sums loss and gradients over all targets, so that it cannot matter how they are split into passes."""
-        network, progress, total = self.network, self.state.progress, 0.0
-        for parameter in self.state.optimizer.parameters.values():
-            # Made afresh among each step's short-lived arrays, they would fragment the heap.
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
-        batches = micro_batches(
-            [example.after_soft_prompt(network.soft_length) for example in examples], progress.micro_batch
-        )
+        network, progress, asked, total = self.network, self.state.progress, self.settings.recompute, 0.0
+        prompted = [example.after_soft_prompt(network.soft_length) for example in examples]
         with _with_dropout(network, self.settings.seed, progress.step):
-            for batch in batches:
+            for batch in micro_batches(prompted, progress.micro_batch):
                 if self.interrupted.is_set():
                     return None
-                recompute = (
-                    len(batch.ids) > self.room.keeping if self.settings.recompute is None else self.settings.recompute
-                )
-                loss = network.loss(batch, recompute)
+                loss = network.loss(batch, self.room.share_to_recompute(len(batch.ids)) if asked is None else asked)
                 loss.backward()
                 total += loss.item()
+                trim_heap()
         return total
 
     def _check_precision(self) -> None:
-        progress = self.state.progress
-        if self.auto_precision and progress.gradient_cosine and progress.tokens - progress.checked_at >= CHECK_EVERY:
-            progress.gradient_cosine, progress.checked_at = (
-                self.auto_precision.check_again(progress.step),
-                progress.tokens,
-            )
-            self.state.arithmetic = self.auto_precision.weights.arithmetic or self.state.arithmetic
+        progress, auto = self.state.progress, self.auto_precision
+        if auto and progress.gradient_cosine and progress.tokens - progress.checked_at >= CHECK_EVERY:
+            progress.gradient_cosine = auto.check_again(progress.step)
+            progress.checked_at = progress.tokens
+            self.state.arithmetic = auto.weights.arithmetic or self.state.arithmetic
+
+    def _save_is_due(self, saved_at: float) -> bool:
+        if self.settings.save_every:
+            return self.state.progress.step % self.settings.save_every == 0
+        return time.monotonic() - saved_at > SAVE_SECONDS
 
     @property
     def _eval_every(self) -> int:

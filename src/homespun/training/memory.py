@@ -3,6 +3,8 @@
 import sys
 from typing import NamedTuple
 
+import numpy as np
+
 from homespun.data.examples import Examples
 from homespun.data.packing import shared_length
 from homespun.errors import SettingsError
@@ -13,6 +15,7 @@ from homespun.settings import TrainSettings
 
 MICRO_BATCH = 512  # tokens; more are hardly faster
 OWN_FOR_EACH_SHARED = 10  # so that repeating a shared opening in each pass costs a tenth at most
+USUAL_SHARE = 0.9  # of all tokens lie in examples of a usual length
 WORKING_BYTES = 100_000_000  # logits and other short-lived arrays
 
 
@@ -20,7 +23,21 @@ class Room(NamedTuple):
     """How many tokens a pass can have."""
 
     keeping: int  # with every layer's activations kept
-    recomputing: int
+    recomputing: int  # with every layer redone in the backward pass
+
+    def share_to_recompute(self, tokens: int) -> float:
+        if tokens <= self.keeping:
+            return 0.0
+        if tokens >= self.recomputing:
+            return 1.0
+        return (1 - self.keeping / tokens) / (1 - self.keeping / self.recomputing)
+
+    def for_usual_passes(self, micro_batch: int, examples: Examples, soft_length: int) -> "Room":
+        """So that a few long examples do not set the peak: they cost a little time in place of much memory."""
+        lengths = np.sort(examples.lengths)
+        usual = int(lengths[lengths.cumsum().searchsorted(USUAL_SHARE * lengths.sum())]) + soft_length
+        keeping = max(micro_batch, usual)
+        return self if keeping >= self.keeping else Room(keeping, self.recomputing * keeping // self.keeping)
 
 
 def measure_room(network: Network, settings: TrainSettings, longest: int) -> Room:

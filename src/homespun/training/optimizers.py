@@ -18,27 +18,35 @@ class Optimizer(ABC):
             for kind, tensor in self._new_state(parameter.detach()).items()
         }
 
+    def cleared_gradients(self) -> list[Tensor]:
+        """They are reused: made afresh among each step's short-lived arrays, they would fragment the heap."""
+        gradients = []
+        for parameter in self.parameters.values():
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
+            gradients.append(parameter.grad)
+        return gradients
+
     @torch.no_grad()
     def update(self, step: int, rate: float) -> None:
         """`step` counts from 1. Norms and biases do not decay."""
-        live = {name: parameter for name, parameter in self.parameters.items() if parameter.grad is not None}
         if decay := self.settings.weight_decay:
-            for parameter in live.values():
+            for parameter in self.parameters.values():
                 parameter.mul_(1 - rate * decay * (parameter.ndim > 1))
-        self._update(live, step, rate)
+        self._update(step, rate)
 
     @abstractmethod
     def _new_state(self, parameter: Tensor) -> dict[str, Tensor]: ...
 
     @abstractmethod
-    def _update(self, live: dict[str, nn.Parameter], step: int, rate: float) -> None: ...
+    def _update(self, step: int, rate: float) -> None: ...
 
 
 class AdamW(Optimizer):
     def _new_state(self, parameter: Tensor) -> dict[str, Tensor]:
         return {"mean": torch.zeros_like(parameter), "square": torch.zeros_like(parameter)}
 
-    def _update(self, live: dict[str, nn.Parameter], step: int, rate: float) -> None:
+    def _update(self, step: int, rate: float) -> None:
+        live = self.parameters
         gradients = [parameter.grad for parameter in live.values() if parameter.grad is not None]
         means, squares = ([self.state[f"{kind}/{name}"] for name in live] for kind in ("mean", "square"))
         beta1, beta2 = self.settings.betas
@@ -57,9 +65,9 @@ class Adafactor(Optimizer):
             return state | {"square": torch.zeros_like(parameter)}
         return state | {"rows": torch.zeros(len(parameter), 1), "columns": torch.zeros(parameter[0].numel())}
 
-    def _update(self, live: dict[str, nn.Parameter], step: int, rate: float) -> None:
+    def _update(self, step: int, rate: float) -> None:
         news = step**-self.settings.decay_rate
-        for name, parameter in live.items():
+        for name, parameter in self.parameters.items():
             assert parameter.grad is not None
             if parameter.ndim == 1:
                 change = parameter.grad * self.state[f"square/{name}"].lerp_(parameter.grad**2 + 1e-30, news).rsqrt()

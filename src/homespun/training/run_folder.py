@@ -1,6 +1,7 @@
 """The folder that a run writes: who may use it, its checkpoints and its metrics."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from homespun.settings import DataSettings, HubSettings, TrainSettings, flag
 from homespun.training.state import State
 
 LOCK = ".lock"
+_HALF_WRITTEN = ("checkpoints/.*", ".*.partial", ".tmp*")
 # These change how long a run is, what it costs or what it shows. The data's are covered by its fingerprint.
 _MAY_CHANGE = {
     *("epochs", "steps", "patience", "memory", "micro_batch", "recompute", "device", "dtype"),
@@ -78,8 +80,8 @@ class RunFolder:
             if not self.stored or self.difference(record):
                 self._checkpoint(0).unlink(missing_ok=True)
                 record.write(self.path)
-            for leftover in [*self.path.glob("checkpoints/.*"), *self.path.glob(".*.partial")]:
-                leftover.unlink()
+            for leftover in [path for pattern in _HALF_WRITTEN for path in self.path.glob(pattern)]:
+                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
             yield
 
     def _refuse_another_run(self, record: Record) -> None:

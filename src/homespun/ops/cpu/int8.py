@@ -18,7 +18,7 @@ from homespun.ops.cpu.tiles import add_product, add_tile, repeat, store_tile
 from homespun.ops.layers import Weight
 
 STRIP_BYTES = 150_000  # of weights that stay in the level 2 cache while the activations pass by
-LEAST_BAND = 16  # tiles of rows; with fewer, reading all weights in each thread costs more than it saves
+LEAST_BAND = 7  # tiles of rows; with fewer, reading all weights in each thread costs more than it saves
 JOBS_PER_THREAD = 16  # at least, so that threads end together
 QUANTIZED_AT_ONCE = 384  # weight rows; a multiple of ROWS and of PANEL
 _totals_room = stack_room(int_pointer, ROWS * PANEL)

@@ -1,6 +1,6 @@
 """`project` as one autograd step, with the norm or activation and LoRA folded into the product's passes."""
 
-from functools import cache
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +9,12 @@ from torch import Tensor
 
 from homespun.ops.cpu.elementwise import NO_BF16, Stage
 from homespun.ops.cpu.int8 import Extras, Int8Weight
+from homespun.ops.cpu.jit import kernel, share
 from homespun.ops.cpu.memory import NO_MATRIX, NO_VECTOR, as_array, empty
 from homespun.ops.cpu.processor import LANES
+from homespun.ops.cpu.simd import at
 from homespun.ops.cpu.sweep import NO_STAGE, NO_THIN, Thin, sweep
+from homespun.ops.cpu.tiles import transpose_8x8
 from homespun.ops.layers import Linear, LowRank, Nonlinearity, Norm, Weight
 
 
@@ -25,12 +28,22 @@ class _Factor(NamedTuple):
         return Thin(self.blocks, self.matrix, into, scale)
 
     def widening(self, thin: np.ndarray, extras: Extras) -> Extras:
-        by_tile = self.matrix.reshape(-1, LANES, self.matrix.shape[1]).transpose(0, 2, 1).copy()
+        by_tile = empty(len(self.matrix) // LANES, self.matrix.shape[1], LANES)
+        _transpose_tiles(self.matrix, by_tile)
         return Extras(extras.bias, extras.onto, self.blocks, thin, by_tile)
 
     def with_gradient(self, thin: Thin, partner: np.ndarray) -> Thin:
         gradient = empty(torch.get_num_threads(), *self.matrix.shape)
         return Thin(self.blocks, thin.factor, thin.narrowed, thin.scale, partner, gradient)
+
+
+@kernel
+def _transpose_tiles(thread: int, threads: int, matrix: np.ndarray, by_tile: np.ndarray) -> None:
+    depth = matrix.shape[1]
+    for tile in share(len(by_tile), thread, threads):
+        for row in range(0, LANES, 8):
+            for k in range(0, depth, 8):
+                transpose_8x8(at(matrix, tile * LANES + row, k), depth, at(by_tile, tile, k, row), LANES)
 
 
 def _factors(lora: LowRank, down: Tensor, up: Tensor) -> tuple[_Factor, _Factor]:
@@ -140,7 +153,7 @@ class Project(torch.autograd.Function):
 
         d_down = d_up = None
         if lora:
-            d_down, d_up = (torch.from_numpy(thin.gradient).sum(dim=0) for thin in (at_inputs, at_outputs))
+            d_down, d_up = (torch.from_numpy(reduce(np.add, thin.gradient)) for thin in (at_inputs, at_outputs))
             d_down = d_down.view(len(d_down), len(lora.spans), -1)
             if d_up.shape[1] != lora.rank:
                 d_down, d_up = d_down[..., : lora.rank], d_up[:, : lora.rank]

@@ -1,0 +1,30 @@
+"""Activation checkpointing. torch's own would import its compiler, which takes more memory than this saves."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def recomputed(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`function(x)`, keeping only x. Its parameters get their gradients from `backward`, not from `autograd.grad`."""
+    return _Recompute.apply(x, torch.empty(0, requires_grad=True), function)  # even if x itself needs no gradient
+
+
+class _Recompute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, _: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.function, ctx.random_state = function, torch.get_rng_state()
+        ctx.save_for_backward(x)
+        return function(x)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x = ctx.saved_tensors[0].detach().requires_grad_(ctx.needs_input_grad[0])
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            torch.set_rng_state(ctx.random_state)  # for the same dropout
+            y = ctx.function(x)
+        if y.requires_grad:
+            y.backward(dy)
+        return x.grad, None, None

@@ -1,0 +1,208 @@
+"""One start of a run: it resumes or sets up, lets the loop go, and sums up."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from statistics import fmean
+
+from pydantic import BaseModel
+
+from homespun.callbacks import Callbacks, Step
+from homespun.data.examples import Examples
+from homespun.errors import RunError
+from homespun.evaluation.loss import mean_loss
+from homespun.formats.record import Record
+from homespun.loading.model import Model
+from homespun.loading.precision import arithmetic_for, use
+from homespun.machine import peak_memory_mb
+from homespun.methods.adapting import without_adapter
+from homespun.model.native import NativeNetwork
+from homespun.ops.cpu import memory
+from homespun.settings import TrainSettings
+from homespun.training import samples, setup
+from homespun.training.loop import Loop
+from homespun.training.memory import Room, choose_micro_batch, measure_room
+from homespun.training.optimizers import OPTIMIZERS
+from homespun.training.precision import CALIBRATION_TOKENS, AutoPrecision, describe, sample_crops, take
+from homespun.training.report import write_report
+from homespun.training.run_folder import RunFolder
+from homespun.training.schedule import count_steps, default_warmup
+from homespun.training.state import Sample, State
+from homespun.training.trackers import tracking
+
+CONVERTING_PAYS = 1500  # tokens in a step, from which it pays to convert trained weights after each
+LAST_STEPS = 20  # that `train_loss` is the mean of, at most; a tenth of a shorter run
+
+
+class Training(BaseModel):
+    """How a run went. `seconds` are those spent on steps, without loading, scoring and saving."""
+
+    finished: bool
+    steps: int
+    tokens: int
+    seconds: float
+    tokens_per_second: float
+    peak_memory_mb: float
+    precision: str
+    gradient_cosine: float | None
+    trained_parameters: int
+    train_loss: float | None
+    eval_loss_before: float | None
+    eval_loss: float | None  # of the weights that were kept
+    best_step: int | None
+    samples: list[Sample]
+
+
+class Run:
+    def __init__(
+        self, model: Model, examples: Examples, held_out: Examples, settings: TrainSettings,
+        folder: RunFolder, record: Record, callbacks: Callbacks,
+    ) -> None:  # fmt: skip
+        self.model, self.network, self.examples, self.held_out = model, model.module, examples, held_out
+        self.settings, self.folder, self.record, self.callbacks = settings, folder, record, callbacks
+        self.steps = count_steps(settings, len(examples))
+        self.state = State(OPTIMIZERS[settings.optimizer](self.network.trainable(), settings))
+        self.questions = samples.choose_questions(model, held_out if len(held_out) else examples, settings.samples)
+        self.history: list[Step] = []
+        self._published = 0
+        self.auto = None
+        converting_pays = settings.method != "full" or settings.batch_size * examples.lengths.mean() >= CONVERTING_PAYS
+        if settings.precision == "auto" and converting_pays and isinstance(self.network, NativeNetwork):
+            self.auto = AutoPrecision(self.network, examples, settings.seed, callbacks)
+
+    def run(self) -> Training:
+        settings, state, stored = self.settings, self.state, self.folder.stored
+        resumed = self.folder.resume(state, self.callbacks)
+        progress, earlier = state.progress, stored and stored.result
+        if progress.step > self.steps:
+            raise RunError(
+                f"{self.folder.path} is at step {progress.step:,} already, and these settings end at {self.steps:,}."
+            )
+        if earlier and earlier["finished"] and progress.step == self.steps == earlier["steps"]:
+            self.callbacks.on_message(f"{self.folder.path} is finished. Ask for more epochs or steps to go on.")
+            return Training.model_validate(earlier)
+        if progress.step:
+            self.callbacks.on_message(f"Resuming from step {progress.step:,} of {self.steps:,}.")
+        else:
+            progress.warmup = default_warmup(self.steps) if settings.warmup is None else settings.warmup
+
+        self._set_precision(resumed)
+        room = self._fit_to_memory(resumed)
+        self.callbacks.on_message(f"Training {self._count_parameters():,} parameters for {self.steps:,} steps.")
+        if not resumed:
+            self._look_before()
+            self.folder.save(state, settings.keep)
+        self.history = self.folder.read_history(progress.step)
+        self.record.write(self.folder.path)
+        memory.release()
+
+        with tracking(settings, self.folder.path, progress.step) as send:
+            loop = Loop(
+                network=self.network,
+                examples=self.examples,
+                held_out=self.held_out,
+                settings=settings,
+                state=state,
+                steps=self.steps,
+                peak_rate=setup.peak_rate(self.model, settings),
+                room=room,
+                auto_precision=self.auto,
+                callbacks=self.callbacks,
+                log=lambda step: self._log(step, send),
+                save=self._save,
+            )
+            loop.run()
+        return self._conclude(loop.finished)
+
+    def _set_precision(self, resumed: bool) -> None:
+        network, state = self.network, self.state
+        precision = "fp32" if self.settings.precision == "auto" else self.settings.precision
+        if self.auto and not resumed:
+            state.progress.gradient_cosine = self.auto.choose()
+            state.arithmetic = self.auto.weights.arithmetic or state.arithmetic
+        else:
+            if not resumed:
+                crops = sample_crops(self.examples, network.soft_length, [self.settings.seed, 0])
+                state.arithmetic = arithmetic_for(network, precision, take(crops, CALIBRATION_TOKENS))
+            use(network, state.arithmetic, True, self.callbacks)
+        self.callbacks.on_message(describe(network, state.arithmetic, state.progress.gradient_cosine))
+
+    def _fit_to_memory(self, resumed: bool) -> Room:
+        """The micro-batch decides the order of sums, so a resumed run keeps it unless it is told otherwise."""
+        memory.release()
+        settings, stored = self.settings, self.folder.stored
+        room = measure_room(self.network, settings, int(self.examples.lengths.max()) + self.network.soft_length)
+        told = stored and any(stored.settings[name] != self.record.settings[name] for name in ("memory", "micro_batch"))
+        if told or not resumed:
+            chosen = settings.micro_batch or choose_micro_batch(self.network, self.examples, settings, room)
+            self.state.progress.micro_batch = chosen
+        if not isinstance(self.network, NativeNetwork):
+            return room
+        return room.for_usual_passes(self.state.progress.micro_batch, self.examples, self.network.soft_length)
+
+    def _look_before(self) -> None:
+        """At the model as it was given, which a new soft prompt is no part of."""
+        progress = self.state.progress
+        with nullcontext() if self.model.blueprint.adapter else without_adapter(self.network):
+            if len(self.held_out):
+                progress.eval_loss_before = mean_loss(self.network, self.held_out, self.callbacks)
+                self.callbacks.on_message(f"Held-out loss before training: {progress.eval_loss_before:.4f}")
+            answers = samples.answer(self.model, self.questions, self.callbacks)
+        progress.samples = [
+            Sample(**samples.shown(self.model, question), before=answer)
+            for question, answer in zip(self.questions, answers, strict=True)
+        ]
+
+    def _log(self, step: Step, send: Callable[[Step], None]) -> None:
+        self.history.append(step)
+        self.folder.log(step)
+        send(step)
+
+    def _save(self) -> None:
+        """The checkpoint comes first: the weights beside it can be made again from it, but not the other way."""
+        memory.release()
+        checkpoint = self.folder.save(self.state, self.settings.keep)
+        self._publish()
+        self.callbacks.on_save(checkpoint)
+
+    def _publish(self) -> None:
+        if self.state.progress.step and self._published != self.state.progress.step:
+            with self.state.at_best():
+                self.model.save(self.folder.path, self.settings.dtype)
+            self._published = self.state.progress.step
+
+    def _conclude(self, finished: bool) -> Training:
+        progress = self.state.progress
+        self._publish()
+        memory.release()
+        with self.state.at_best():
+            self.network.refresh()
+            answers = samples.answer(self.model, self.questions[: len(progress.samples)], self.callbacks)
+        last = self.history[-min(LAST_STEPS, max(1, len(self.history) // 10)) :]
+        result = Training(
+            finished=finished,
+            steps=progress.step,
+            tokens=progress.tokens,
+            seconds=progress.seconds,
+            tokens_per_second=progress.tokens / progress.seconds,
+            peak_memory_mb=peak_memory_mb(),
+            precision=self.state.arithmetic.precision,
+            gradient_cosine=progress.gradient_cosine,
+            trained_parameters=self._count_parameters(),
+            train_loss=fmean(step.loss for step in last) if last else None,
+            eval_loss_before=progress.eval_loss_before,
+            eval_loss=progress.best_loss if self.state.best else last[-1].eval_loss if last else progress.eval_loss,
+            best_step=progress.best_step,
+            samples=[
+                sample.model_copy(update={"after": text})
+                for sample, text in zip(progress.samples, answers, strict=False)
+            ],
+        )
+        self.record.result = result.model_dump()
+        write_report(self.folder.path, self.record, self.history)
+        self.record.write(self.folder.path)
+        return result
+
+    def _count_parameters(self) -> int:
+        loras = [site.holder.lora for site in self.network.sites() if site.holder.lora]
+        unused = sum(lora.rank * (len(lora.up) - sum(stop - start for start, stop in lora.spans)) for lora in loras)
+        return sum(parameter.numel() for parameter in self.state.optimizer.parameters.values()) - unused
