@@ -12,6 +12,7 @@ import psutil
 import pytest
 import safetensors.torch
 import tiny
+import tokenizers
 import torch
 from tiny import assert_same_logits, reference
 
@@ -168,3 +169,12 @@ def test_a_config_cannot_name_a_kernel_to_fetch(model_of, tmp_path):
     folder = shutil.copytree(model_of("phi"), tmp_path / "copy")
     tiny.edit_json(folder / "config.json", attn_implementation="nonesuch", _attn_implementation_internal="nonesuch")
     assert_same_logits(folder, model_of("phi"))
+
+
+def test_a_tokenizer_in_the_older_files(copy):
+    wanted = homespun.load(copy).encode(tiny.STORY[:200], raw=True)
+    tokenizers.Tokenizer.from_file(str(copy / "tokenizer.json")).model.save(str(copy))
+    (copy / "tokenizer.json").unlink()
+    config = {"tokenizer_class": "GPT2Tokenizer", "add_bos_token": True, "bos_token": "<s>", "eos_token": "</s>"}
+    (copy / "tokenizer_config.json").write_text(json.dumps(config | {"unk_token": "</s>"}))
+    assert homespun.load(copy).encode(tiny.STORY[:200], raw=True) == wanted

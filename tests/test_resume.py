@@ -1,5 +1,6 @@
 """A run folder: stopping, killing, resuming, and what is refused."""
 
+import datetime
 import json
 import os
 import random
@@ -179,3 +180,17 @@ def test_a_newer_format_is_named(llama, pairs, out):
     tiny.edit_json(out / "homespun.json", format=99)
     with pytest.raises(RunError, match="format 99"):
         homespun.load(out)
+
+
+def test_a_template_that_writes_the_date_resumes_on_another_day(llama, pairs, out, monkeypatch):
+    class Tomorrow(datetime.date):
+        @classmethod
+        def today(cls):
+            return super().today() + datetime.timedelta(1)
+
+    dated = "{{ strftime_now('%d %b') }}" + tiny.CHATML
+    train(llama, pairs, out, chat_template=dated)
+    prompt = homespun.load(out).encode("Hi")
+    monkeypatch.setattr("homespun.text.tokenizer.date", Tomorrow)
+    assert train(llama, pairs, out, chat_template=dated, epochs=2).steps == 4
+    assert homespun.load(out).encode("Hi") == prompt != homespun.load(llama, chat_template=dated).encode("Hi")

@@ -147,7 +147,8 @@ class _Job(NamedTuple):
             with path.open("rb") as file:
                 key.update(hashlib.file_digest(file, "sha256").digest() + path.suffix.encode())
         tokenizer, template = encoder.tokenizer, encoder.template and encoder.template.source
-        limits = encoder.length, encoder.window, encoder.vocabulary
+        today = tokenizer.today if template and "strftime_now" in template else None
+        limits = today, encoder.length, encoder.window, encoder.vocabulary
         settings = DataSettings.of(self.reading.settings).model_dump()
         key.update(
             repr(

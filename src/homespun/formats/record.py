@@ -30,6 +30,7 @@ class Record(BaseModel):
     continues: str | None = None  # the adapter that training started from
     settings: dict[str, Any]
     data: Fingerprints
+    date: str  # on which it began, which is what a chat template takes for today
     wraps: bool  # prompts go into the chat template
     system: str | None
     result: dict[str, Any] | None = None

@@ -1,7 +1,7 @@
 """Chat templates, rendered in Jinja's sandbox with the helpers that Transformers gives them."""
 
 import json
-from datetime import datetime
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
@@ -44,7 +44,7 @@ class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source, self._tokenizer, self._special = source, tokenizer, tokenizer.special
         try:
-            self._compiled = _environment().from_string(source)
+            self._compiled = _environment(tokenizer).from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise SettingsError(
                 f"The chat template is not valid Jinja: line {error.lineno}: {error.message}"
@@ -167,10 +167,13 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _environment() -> jinja2.Environment:
+def _environment(tokenizer: Tokenizer) -> jinja2.Environment:
+    def strftime_now(form: str) -> str:
+        return date.fromisoformat(tokenizer.today).strftime(form)
+
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = to_json
-    environment.globals |= {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
+    environment.globals |= {"raise_exception": _refuse, "strftime_now": strftime_now}
     return environment

@@ -1,6 +1,7 @@
 """A model's tokenizer, read straight from its tokenizer.json. Importing Transformers would cost seconds."""
 
 from collections.abc import Iterable, Sequence
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +84,11 @@ class Tokenizer:
     def ends_lines(self) -> bool:
         """fairseq's models have no newline, and write their end token in its place."""
         return self.config.get("newlinemode") == "s"
+
+    @property
+    def today(self) -> str:
+        """Some templates write the date. A run holds on to its own, so that its prompts never change."""
+        return self.config.get("template_date") or date.today().isoformat()
 
     def spelling(self, token: int) -> str:
         return self.backend.id_to_token(token) or ""

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -23,12 +22,12 @@ from homespun.model.weights import Arithmetic
 from homespun.ops.cpu import memory, probe, processor
 
 ACCEPTED = 0.992  # the least cosine on a sample; there is a margin, since other batches must still reach 0.99
-AIMED_AT = 0.995  # when matrices are moved to fp32
+AIMED_AT = 0.994  # when matrices are moved to fp32
 # A model that starts below the first cosine magnifies small errors now and then, and needs a wider margin.
 FRAGILE, AIMED_AT_IF_FRAGILE = 0.95, 0.999
 MOST_IN_FP32 = 0.8  # the share of weights beyond which nothing is gained
 SMALLEST_MODEL = 5_000_000  # weights; with fewer, the products are not where time goes
-CHECK_TOKENS, CALIBRATION_TOKENS, CROP = 256, 384, 128
+CHECK_TOKENS, MORE_TOKENS, CALIBRATION_TOKENS, CROP = 256, 768, 384, 128
 MOST_COMPARED = 10_000_000  # of the weights in full tuning
 CHECK_EVERY = 150_000  # tokens
 
@@ -64,7 +63,7 @@ class AutoPrecision:
         )
         assert before
         check = self._new_check(crops)
-        if (cosine := self._agreement([check])) >= ACCEPTED:
+        if (cosine := self._agreement(check)) >= ACCEPTED:
             return cosine
         fresh = arithmetic_for(self.network, before.precision, take(crops, CALIBRATION_TOKENS))
         self._use(replace(fresh, kept_in_fp32=before.kept_in_fp32))
@@ -76,49 +75,50 @@ class AutoPrecision:
 
     def _settle(self, first: _Check, crops: Iterator[Example]) -> float | None:
         """Moves the groups of matrices that do most harm for their size to fp32, until the gradient agrees."""
-        if (cosine := self._agreement([first])) >= ACCEPTED:
+        if (cosine := self._agreement(first)) >= ACCEPTED:
             return cosine
-        checks = [first, self._new_check(crops), self._new_check(crops)]  # one small sample can be unlucky
-        if (cosine := self._agreement(checks)) >= ACCEPTED:
+        more = self._new_check(crops, MORE_TOKENS)  # one odd row weighs more in a small sample than in a step
+        wider = _Check(first.batches + more.batches, more.gradient.add_(first.gradient))
+        if (cosine := self._agreement(wider)) >= ACCEPTED:
             return cosine
         arithmetic, sizes, harm = self.weights.arithmetic, self.weights.sizes, {}
         assert arithmetic
         for group in track(self._groups(), "Finding what needs fp32", self.callbacks):
             with self.weights.exact(sizes.keys() - group):
-                harm[group] = (1 - self._agreement([first])) / sum(sizes[name] for name in group)
+                harm[group] = (1 - self._agreement(first)) / sum(sizes[name] for name in group)
         kept, aim = arithmetic.kept_in_fp32, AIMED_AT_IF_FRAGILE if cosine < FRAGILE else AIMED_AT
         for group in sorted(harm, key=harm.__getitem__, reverse=True):
             kept |= group
             if sum(sizes[name] for name in kept) > MOST_IN_FP32 * sum(sizes.values()):
                 break
             with self.weights.exact(kept):
-                agrees = self._agreement([first]) >= aim and (cosine := self._agreement(checks)) >= aim
+                agrees = self._agreement(first) >= aim and (cosine := self._agreement(wider)) >= aim
             if agrees:
                 self._use(replace(arithmetic, kept_in_fp32=kept))
                 return cosine
         return None
 
     def _groups(self) -> list[frozenset[str]]:
-        """Each kind of matrix in each third of the layers, and the head."""
+        """The head, the first two layers, whose errors travel furthest, and each kind of matrix in each third."""
         layers, groups = self.network.decoder.spec.layers, defaultdict(set, {("head", 0): {"head"}})
         for layer, name, _ in self.network.decoder.linears():
-            groups[name, 3 * layer // layers].add(f"{layer}.{name}")
+            groups[("all", layer) if layer < 2 else (name, 3 * layer // layers)].add(f"{layer}.{name}")
         return [frozenset(group) for group in groups.values()]
 
     def _use(self, arithmetic: Arithmetic) -> None:
         self.weights.use(arithmetic, True, self.callbacks)
 
-    def _new_check(self, crops: Iterator[Example]) -> _Check:
+    def _new_check(self, crops: Iterator[Example], tokens: int = CHECK_TOKENS) -> _Check:
         """In small passes, because fp32 keeps more for each token than training will."""
-        batches = micro_batches(take(crops, CHECK_TOKENS), CROP, for_each_shared=2)
+        batches = micro_batches(take(crops, tokens), CROP, for_each_shared=2)
         memory.release()
         with self.weights.exact():
             gradient = self._gradient(batches)
         memory.release()
         return _Check(batches, gradient)
 
-    def _agreement(self, checks: list[_Check]) -> float:
-        return fmean(_cosine(self._gradient(check.batches), check.gradient) for check in checks)
+    def _agreement(self, check: _Check) -> float:
+        return _cosine(self._gradient(check.batches), check.gradient)
 
     def _gradient(self, batches: list[Batch]) -> Tensor:
         parameters = list(self.network.trainable().values())

@@ -34,6 +34,8 @@ def train(
         else find_model(model, settings, callbacks)
     )
     settings, known_tokens = setup.settle_method(blueprint, settings), setup.count_known_tokens(blueprint, settings)
+    tokenizer = blueprint.prompting.tokenizer
+    tokenizer.config["template_date"] = folder.stored.date if folder.stored else tokenizer.today
     setup.add_tokens(blueprint, settings.add_tokens, settings.chat_template)
     examples, held_out, fingerprints = _read_data(blueprint, data, settings, tokenize, callbacks)
 
@@ -48,6 +50,7 @@ def train(
         continues=blueprint.adapter.origin if blueprint.adapter else None,
         settings=settings.model_dump(mode="json", exclude={"eval"}),
         data=fingerprints,
+        date=tokenizer.today,
         wraps=blueprint.prompting.wraps,
         system=blueprint.prompting.system,
     )
