@@ -161,6 +161,11 @@ def test_a_prompt_from_several_columns(read):
         ),
         ("a.jsonl", '{"prompt": "\\ud83d", "completion": "x"}', "line 1: The text has half a character"),
         ("a.jsonl", '{"input_ids": [1, 99999]}', "token 99999"),
+        (
+            "a.json",
+            '[{"input": "a", "output": "b"}, {"instruction": "c", "input": "", "output": "d"}]',
+            "unlike.*item 1",
+        ),
         ("a.txt", "\n\n", "no examples"),
         ("a.txt", b"\x89PNG\0\0", "not in the utf-8 encoding"),
         ("a.xlsx", "PK", "save it as text, CSV or JSON"),

@@ -45,7 +45,7 @@ def find_layout(columns: Sequence[str], settings: DataSettings) -> Layout | None
 
 def read_samples(rows: Iterable[Row], settings: DataSettings, note: Callable[[str], None]) -> Iterator[Sample]:
     """The first row decides the layout, so that a later one that lacks a field is an error."""
-    layout = None
+    layout, first, columns = None, "", set[str]()
     for row in rows:
         if isinstance(row.fields, str):
             row = Row(row.origin, {settings.text_column or "text": row.fields})
@@ -54,7 +54,13 @@ def read_samples(rows: Iterable[Row], settings: DataSettings, note: Callable[[st
         if not row.fields:
             continue
         try:
-            layout = layout or _choose_layout(row, settings, note)
+            if layout is None:
+                layout, first = _choose_layout(row, settings, note), row.origin
+            elif row.fields.keys() - columns:
+                own = find_layout(list(row.fields), settings) or layout
+                if set(map(_folded, own.columns)) - set(map(_folded, columns)):
+                    raise DataError(f"it has {' and '.join(map(repr, own.columns))}, unlike {first}.")
+            columns |= row.fields.keys()
             yield from layout.read(Fields(row))
         except DataError as error:
             raise type(error)(f"{row.origin}: {error}") from None

@@ -126,7 +126,7 @@ class Decoder(nn.Module):
                 yield index, name, cast(Linear, getattr(layer, name))
 
 
-def _output(layer: Layer, arguments: tuple[Any, ...], x: Tensor) -> Tensor:
+def _output(layer: nn.Module, arguments: tuple[Any, ...], x: Tensor) -> Tensor:
     return layer(x, *arguments)[0]
 
 
