@@ -28,7 +28,7 @@ def turn_weights_into_gradients(network):
     """What is saved after this holds each gradient under its weight's name."""
     (network.loss(BATCH) / len(BATCH.scored)).backward()
     for parameter in network.trainable().values():
-        parameter.data.copy_(parameter.grad)
+        parameter.data.copy_(parameter.grad.to_dense())
 
 
 @every_model

@@ -11,7 +11,7 @@ import homespun
 
 RUNS = {
     "lora": {"rank": 2, "precision": "int8", "add_tokens": "moo", "eval": tiny.PAIRS[:2], "keep_best": True},
-    "soft-prompt": {"soft_tokens": 3, "optimizer": "adafactor", "momentum": 0.5},
+    "soft-prompt": {"soft_tokens": 3, "lr": 0.02, "optimizer": "adafactor", "momentum": 0.5},
     "full": {"method": "full", "optimizer": "adafactor", "lr": 0.01},
 }
 

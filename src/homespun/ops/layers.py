@@ -177,7 +177,7 @@ class TokenTable(nn.Module):
         self.change: nn.Parameter | None = None  # [changed, width]
 
     def forward(self, tokens: Tensor) -> Tensor:
-        rows = F.embedding(tokens, self.matrix).float()
+        rows = F.embedding(tokens, self.matrix, sparse=True).float()  # a dense gradient is as large as the table
         if self.change is None:
             return rows
         places = torch.searchsorted(self.changed, tokens).clamp(max=len(self.changed) - 1)

@@ -21,7 +21,7 @@ from homespun.text.template import ChatTemplate
 from homespun.text.tokenizer import Tokenizer
 
 LORA_RATE, FULL_RATE, SCRATCH_RATE = 5e-4, 5e-5, 1e-3
-SOFT_RATE = 0.3  # times the size of an embedding's entries
+SOFT_RATE = 0.08  # times the size of an embedding's entries; at 0.3, SmolLM2's loss jumps about
 _SHAPE_SETTINGS = ("rank", "alpha", "targets", "soft_tokens", "soft_text", "soft_ids", "soft_init")
 
 
