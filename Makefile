@@ -24,7 +24,7 @@ lint: install
 demo: install
 	rm -rf runs/demo
 	$(BIN)/homespun train HuggingFaceTB/SmolLM2-135M-Instruct examples/pirate.jsonl --out runs/demo \
-		--epochs 4 --batch-size 4 --lr 1e-3 --held-out 0.08
+		--epochs 2 --batch-size 4 --lr 1e-3 --held-out 0.08
 
 lock: install
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements.lock

@@ -75,6 +75,7 @@ class Weights:
         for name, source in self.sources.items():
             if source.master() is not None:
                 self._convert(name, backward=True)
+                memory.release()
 
     def _convert(self, name: str, backward: bool) -> None:
         assert self.arithmetic
