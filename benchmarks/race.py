@@ -31,11 +31,11 @@ DOLLY, BOOK, AIRLINE = "dolly/train.jsonl", "books/pride_and_prejudice.txt", "ch
 CASES = {
     "dolly-135m": (SMALL, DOLLY, {"max_length": 512, "steps": 14}),
     "book-135m": (SMALL, BOOK, {"batch_size": 2, "steps": 14}),
-    "dolly-360m": (LARGE, DOLLY, {"max_length": 512, "steps": 9}),
-    "book-360m": (LARGE, BOOK, {"batch_size": 2, "steps": 9}),
-    "soft-prompt": (SMALL, BOOK, {"soft_tokens": 100, "max_length": 256, "batch_size": 4, "steps": 10}),
-    "airline": (SMALL, AIRLINE, {"batch_size": 4, "steps": 4}),
-    "full": (SMALL, BOOK, {"method": "full", "steps": 5}),
+    "dolly-360m": (LARGE, DOLLY, {"max_length": 512, "steps": 6}),
+    "book-360m": (LARGE, BOOK, {"batch_size": 2, "steps": 5}),
+    "soft-prompt": (SMALL, BOOK, {"soft_tokens": 100, "max_length": 256, "batch_size": 4, "steps": 5}),
+    "airline": (SMALL, AIRLINE, {"batch_size": 4, "steps": 3}),
+    "full": (SMALL, BOOK, {"method": "full", "steps": 3}),
 }
 PEERS = ["eager", "packed", "compiled", "trl"]
 WARM_UP, HEAT = 1, 4  # steps that are not timed, and steps after which the slower peers drop out
