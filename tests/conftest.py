@@ -48,7 +48,7 @@ def shared_data():
 
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr("homespun.data.prepare.platformdirs.user_cache_path", lambda name: tmp_path / "cache")
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "cache")
 
 
 @pytest.fixture
@@ -77,3 +77,14 @@ def heard():
             return self.steps[-1].step == self.stop_after
 
     return Listener()
+
+
+@pytest.fixture(scope="session")
+def adapters(model_of, tmp_path_factory):
+    """A folder of runs on the tiny Llama, and a soft prompt file."""
+    folder, llama = tmp_path_factory.mktemp("adapters"), model_of("llama")
+    tiny.train(llama, tiny.PAIRS, folder / "lora", steps=4, lr=0.02)
+    tiny.train(llama, tiny.PAIRS, folder / "soft", steps=2, soft_tokens=70)
+    tiny.train(llama, tiny.PAIRS, folder / "tokens", steps=4, lr=0.02, add_tokens=["moo moo"], system="Be a farmer.")
+    homespun.export(folder / "soft", "kobold", folder / "soft.zip")
+    return folder

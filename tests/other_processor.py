@@ -40,12 +40,12 @@ def compile():
     kernel = jit.kernel
 
     def only_compiled(function):
-        compiled = inspect.getclosurevars(kernel(function)).nonlocals["compiled"]
+        write = inspect.getclosurevars(kernel(function)).nonlocals["write"]
 
         def launch(*arguments):
-            if (signature := (numba.int64, numba.typeof(arguments))) not in compiled.overloads:
-                compiled.compile(signature)
-                print(compiled.inspect_asm(signature))
+            if (signature := (numba.int64[:, ::1], numba.typeof(arguments))) not in write.overloads:
+                write.compile(signature)
+                print(write.inspect_asm(signature))
 
         return launch
 
@@ -53,12 +53,14 @@ def compile():
     from homespun.ops.cpu import probe
     from homespun.ops.cpu.ops import CpuOps
     from homespun.ops.layers import FloatWeight, Head, TokenTable, frozen
-    from homespun.ops.layout import Attention, Layout, Segment
+    from homespun.ops.layout import Attention, LayerCache, Layout, Segment
 
     probe.int8_is_right()
     qkv, matrix = torch.zeros(4, 48, requires_grad=True), frozen(torch.zeros(32, 16))
     mixed, _ = CpuOps().attend(qkv, Attention(1, 1, 16, 1.0), Layout((Segment(0, 4, 0, 4),)), None, None)
     CpuOps().score(mixed, Head(TokenTable(matrix), 32, FloatWeight(matrix)), torch.arange(4)).backward()
+    cache = LayerCache(*torch.zeros(2, 1, 1, 16, 16).half())
+    CpuOps().attend(qkv, Attention(1, 1, 16, 1.0), Layout((Segment(0, 4, 0, 4),)), None, cache)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from homespun.ops.cpu import processor
 from homespun.ops.cpu.int8 import Calibration, Int8Matrix, Int8Weight
 from homespun.ops.cpu.memory import NO_VECTOR
 from homespun.ops.cpu.ops import CpuOps
@@ -48,7 +49,7 @@ def assert_same_op(run, inputs, tolerance=2e-5, reference=None):
 
 
 def calibrated(matrix, x, **options):
-    return Int8Weight(matrix, Calibration.measure(x.detach(), torch.arange(len(x)) == 0), **options)
+    return Int8Weight.of(matrix, Calibration.measure(x.detach(), torch.arange(len(x)) == 0), **options)
 
 
 FIRSTS = {
@@ -111,8 +112,8 @@ def test_byte_product_is_exact_even_when_rows_line_up_with_weights(channels):
     """Equal and opposite rows give the largest sums there can be, so any overflow would show."""
     matrix = torch.randn(48, channels)
     matrix[:8] = torch.eye(channels)[:8]  # these rotate to all-equal sizes
-    matrix[8:12] = torch.from_numpy(Int8Matrix(matrix).conditioning.gains)  # and these to spikes
-    x, int8 = torch.cat([matrix, -matrix]), Int8Matrix(matrix)
+    matrix[8:12] = torch.from_numpy(Int8Matrix.of(matrix).conditioning.gains)  # and these to spikes
+    x, int8 = torch.cat([matrix, -matrix]), Int8Matrix.of(matrix)
     gains = int8.conditioning.gains
     wanted = dequantized(x, gains) @ dequantized(matrix, 1 / gains).T
     assert ((int8(x) - wanted).abs() / torch.outer(x.norm(dim=1), matrix.norm(dim=1))).max() < 1e-6
@@ -126,7 +127,7 @@ def test_int8_survives_huge_channels_and_huge_first_tokens():
     matrix = torch.randn(64, 256)
     matrix[:, 7] /= 100
     calibration = Calibration.measure(x[:200], torch.arange(200) % 100 == 0)
-    noise = Int8Weight(matrix, calibration)(x[200:]) - x[200:] @ matrix.T
+    noise = Int8Weight.of(matrix, calibration)(x[200:]) - x[200:] @ matrix.T
     assert noise.norm(dim=1).max() < 0.05 * (x[201:] @ matrix.T).std(dim=0).norm()
 
 
@@ -134,7 +135,7 @@ def test_int8_survives_huge_channels_and_huge_first_tokens():
 def test_int8_does_not_hide_values_that_are_not_finite(bad):
     x = torch.randn(3, 64)
     x[1, 5], x[2] = bad, 0
-    y = Int8Matrix(torch.randn(16, 64))(x)
+    y = Int8Matrix.of(torch.randn(16, 64))(x)
     assert y[0].isfinite().all() and not y[1].isfinite().any() and (y[2] == 0).all()
 
 
@@ -170,14 +171,21 @@ def test_attend(layout, shape, half):
     assert_same_op(lambda ops: ops.attend(qkv, shape, layout, rotation, None)[0], [qkv])
 
 
-def test_attend_with_a_cache():
-    shape = Attention(4, 2, 32, 0.2)
-    layout = Layout((Segment(0, 1, 10, 150, 0, 7), Segment(1, 4, 160, 165), Segment(4, 5, 170, 171)))
-    qkv, stored, rotation = torch.randn(5, 8 * 32), torch.randn(2, 2, 200, 32), rotation_of(layout, 16)
+@pytest.mark.parametrize("dtype", [torch.float32] + [torch.float16] * processor.NATIVE_FP16)
+@pytest.mark.parametrize(
+    "shape", [Attention(4, 2, 32, 0.2), Attention(7, 1, 32, 0.2, 21), Attention(2, 2, 32, 0.2, slopes=(0.1, 0.01))]
+)
+def test_attend_with_a_cache(shape, dtype):
+    layout = Layout((Segment(0, 1, 80, 220, 0, 80), Segment(1, 40, 224, 269, 0, 16), Segment(40, 41, 272, 273)))
+    qkv, rotation = torch.randn(41, (shape.heads + 2 * shape.kv_heads) * 32), rotation_of(layout, 16)
+    keys, values = torch.randn(shape.kv_heads, 18, 32, 16).to(dtype), torch.randn(shape.kv_heads, 18, 16, 32).to(dtype)
+    keys[:, -1, :, 1:] = values[:, -1, 1:] = torch.nan  # slots that were never filled
     (got, got_cache), (wanted, wanted_cache) = (
-        ops.attend(qkv, shape, layout, rotation, LayerCache(*stored.clone())) for ops in (CpuOps(), Ops())
+        ops.attend(qkv, shape, layout, rotation, LayerCache(keys.clone(), values.clone())) for ops in (CpuOps(), Ops())
     )
-    torch.testing.assert_close([got, *got_cache], [wanted, *wanted_cache])
+    tolerance = 1e-5 if dtype == torch.float32 else 2e-3
+    torch.testing.assert_close(got, wanted, atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(got_cache, wanted_cache, atol=tolerance, rtol=tolerance, equal_nan=True)
 
 
 @pytest.mark.parametrize(("tokens", "vocabulary"), [(1, 9), (7, 1001), (200, 70_000)])

@@ -175,3 +175,15 @@ class Trap:
 
     def __reduce__(self):
         return self.path.touch, ()
+
+
+class Script(homespun.Hook):
+    """Makes a model write these tokens and then end, and keeps the logits that it had."""
+
+    def __init__(self, tokens=None):
+        self.tokens, self.logits = tokens, []
+
+    def on_logits(self, answer, logits):
+        self.logits.append(logits.clone())
+        if self.tokens is not None:
+            logits[[*self.tokens, EOS][len(answer.token_ids)]] += 1000

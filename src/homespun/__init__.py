@@ -9,8 +9,12 @@ from homespun.errors import DataError, HomespunError, ModelError, RunError, Sett
 if TYPE_CHECKING:
     from homespun.evaluation.evaluate import Evaluation, evaluate
     from homespun.exporting import export
-    from homespun.generation.generate import Generation, generate, stream
+    from homespun.generation.continuation import Continuation, Hook
+    from homespun.generation.generate import Generation, Request, generate, generate_all, stream
+    from homespun.generation.prompt_files import generate_file
+    from homespun.generation.story import Story, WorldInfo
     from homespun.loading.model import Model, load
+    from homespun.serving.server import serve
     from homespun.training.preview import Preview, preview
     from homespun.training.run import Training
     from homespun.training.train import train
@@ -19,8 +23,12 @@ if TYPE_CHECKING:
 _LAZY = {
     "evaluation.evaluate": ("Evaluation", "evaluate"),
     "exporting": ("export",),
-    "generation.generate": ("Generation", "generate", "stream"),
+    "generation.continuation": ("Continuation", "Hook"),
+    "generation.generate": ("Generation", "Request", "generate", "generate_all", "stream"),
+    "generation.prompt_files": ("generate_file",),
+    "generation.story": ("Story", "WorldInfo"),
     "loading.model": ("Model", "load"),
+    "serving.server": ("serve",),
     "training.preview": ("Preview", "preview"),
     "training.run": ("Training",),
     "training.train": ("train",),
@@ -28,22 +36,30 @@ _LAZY = {
 
 __all__ = [
     "Callbacks",
+    "Continuation",
     "DataError",
     "Evaluation",
     "Generation",
     "HomespunError",
+    "Hook",
     "Model",
     "ModelError",
     "Preview",
+    "Request",
     "RunError",
     "SettingsError",
     "Step",
+    "Story",
     "Training",
+    "WorldInfo",
     "evaluate",
     "export",
     "generate",
+    "generate_all",
+    "generate_file",
     "load",
     "preview",
+    "serve",
     "stream",
     "train",
 ]

@@ -17,6 +17,10 @@ class MissingColumnsError(DataError):
     """The data lacks the columns that were asked for, or has none that can be recognised."""
 
 
+class TooLongError(DataError):
+    """A prompt does not fit in the model's context."""
+
+
 class SettingsError(HomespunError):
     """A setting is unknown, out of range or impossible on this machine."""
 

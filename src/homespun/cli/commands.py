@@ -5,7 +5,7 @@ import io
 import json as json_module
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -15,7 +15,9 @@ import homespun
 from homespun import settings
 from homespun.cli import display
 from homespun.cli.flags import MAIN, with_flags
-from homespun.errors import DataError, HomespunError
+from homespun.errors import DataError, HomespunError, SettingsError
+
+CHAT_TOKENS = 1024
 
 app = App(name="homespun", help=homespun.__doc__, help_format="plaintext", result_action="return_value")
 
@@ -65,10 +67,7 @@ def data(
     chosen = settings.PreviewSettings.of(settings.TrainSettings.of(_from_file(config)), flags)
     with display.Display(quiet) as shown:
         result = homespun.preview(model, data, chosen, callbacks=shown)
-    if json:
-        _print_json(dataclasses.asdict(result))
-    else:
-        display.show_preview(result)
+    _report(result, json, display.show_preview)
 
 
 @app.command(name="eval", sort_key=3)
@@ -78,35 +77,61 @@ def evaluate(model: Model, /, *data: Data, quiet: Quiet = False, json: Json = Fa
     chosen = settings.EvalSettings.of(flags)
     with display.Display(quiet) as shown:
         result = homespun.evaluate(model, data, chosen, callbacks=shown)
-    if json:
-        _print_json(dataclasses.asdict(result))
-    else:
-        display.show_evaluation(result)
+    _report(result, json, display.show_evaluation)
 
 
 @app.command(sort_key=4)
-@with_flags(settings.GenerateSettings)
+@with_flags(settings.FileSettings)
 def generate(
-    model: Model, prompt: Annotated[str | None, Parameter(help="By default, standard input.")] = None, /,
-    *, quiet: Quiet = False, json: Json = False, **flags: Any,
+    model: Model, prompt: Annotated[str | None, Parameter(help="By default, standard input.")] = None, /, *,
+    input: Annotated[Path | None, Parameter(help="A file of prompts. Answers come as JSON Lines.", group=MAIN)] = None,
+    out: Annotated[Path | None, Parameter(help="Where those go. The same command again resumes.", group=MAIN)] = None,
+    quiet: Quiet = False, json: Json = False, **flags: Any,
 ) -> None:  # fmt: skip
-    """Answer a prompt, or continue a text."""
-    chosen = settings.GenerateSettings.of(flags)
+    """Answer a prompt or a file of prompts, or continue a text."""
+    chosen = settings.FileSettings.of(_with_files_read(flags))
+    if input:
+        if prompt is not None:
+            raise SettingsError("Give a prompt or --input, not both.")
+        with display.Display(quiet) as shown:
+            _show_lines(homespun.generate_file(model, input, out, chosen, callbacks=shown), out, json, shown)
+        return
+    if unused := ["out"] * bool(out) + sorted(flags.keys() - settings.GenerateSettings.model_fields.keys()):
+        raise SettingsError(f"{settings.flag(unused[0])} has no effect without --input.")
+    if chosen.logprobs is not None and not json:
+        raise SettingsError("--logprobs has no effect without --json or --input.")
     prompt = _read_prompt(chosen.raw) if prompt is None else prompt
     with display.Display(quiet) as shown:
-        if chosen.n == 1 and not json:
+        if chosen.n == chosen.beams == 1 and not json:
             for piece in homespun.stream(model, prompt, chosen, callbacks=shown):
                 display.show_text(piece)
             print()
             return
         result = homespun.generate(model, prompt, chosen, callbacks=shown)
-    if json:
-        _print_json(dataclasses.asdict(result))
-    else:
-        display.show_text("\n".join(f"--- {number} ---\n{one.text}\n" for number, one in enumerate(result.outputs, 1)))
+    _report(result, json, display.show_generation)
 
 
 @app.command(sort_key=5)
+@with_flags(settings.GenerateSettings, but=("raw", "n", "beams", "length_penalty", "logprobs"))
+def chat(model: Model, /, *, quiet: Quiet = False, **flags: Any) -> None:
+    """Talk with a model. Unless --max-tokens is given, an answer may have 1,024."""
+    chosen = settings.GenerateSettings.of({"max_tokens": CHAT_TOKENS}, _with_files_read(flags))
+    from homespun.cli.chat import converse
+
+    with display.Display(quiet) as shown:
+        converse(model, chosen, shown)
+
+
+@app.command(sort_key=6)
+@with_flags(settings.ServeSettings)
+def serve(model: Model, /, *, quiet: Quiet = False, **flags: Any) -> None:
+    """Serve a model to OpenAI's and KoboldAI's clients, and to a browser."""
+    chosen = settings.ServeSettings.of(flags)
+    with display.Display(quiet) as shown:
+        homespun.serve(model, chosen, callbacks=shown)
+
+
+@app.command(sort_key=7)
 @with_flags(settings.ExportSettings)
 def export(
     model: Model, /, *,
@@ -154,8 +179,35 @@ def _read_prompt(raw: bool) -> str:
     return text if raw else text.removesuffix("\n")
 
 
+def _with_files_read(flags: dict[str, Any]) -> dict[str, Any]:
+    """A schema or a grammar has a colon or a brace in it, so what has neither is meant as a file."""
+    for name in flags.keys() & {"json_schema", "grammar"}:
+        if os.path.isfile(flags[name]) or not set(flags[name]) & set(":{"):  # noqa: PTH113 - Path fails on a long text
+            from homespun.formats.files import read_text
+
+            flags = flags | {name: read_text(Path(flags[name]), SettingsError)}
+    return flags
+
+
+def _show_lines(lines: Iterable[dict[str, Any]], out: Path | None, json: bool, shown: display.Display) -> None:
+    if json:
+        _print_json({"out": str(out), "prompts": sum(1 for _ in lines)} if out else {"results": list(lines)})
+    elif out:
+        shown.on_message(f"{out} has the answers to all {sum(1 for _ in lines):,} prompts.")
+    else:
+        for line in lines:
+            _print_json(line)
+
+
+def _report(result: Any, json: bool, show: Callable[[Any], None]) -> None:
+    if json:
+        _print_json(dataclasses.asdict(result))
+    else:
+        show(result)
+
+
 def _print_json(result: dict[str, Any]) -> None:
-    print(json_module.dumps(result))
+    print(json_module.dumps(result, default=str), flush=True)
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

@@ -14,7 +14,7 @@ from rich.text import Text
 from homespun.callbacks import Callbacks, Step
 
 if TYPE_CHECKING:
-    from homespun import Evaluation, Preview, Training
+    from homespun import Evaluation, Generation, Preview, Training
 
 LINE_SECONDS = 15  # between lines of progress, where there is no terminal to draw a bar on
 SHOWN_CHARACTERS = 700  # of a long span in `homespun data`
@@ -93,6 +93,11 @@ class Display(Callbacks):
 
 def show_text(text: str) -> None:
     print(harmless(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def show_generation(result: "Generation") -> None:
+    numbered = [f"--- {number} ---\n{one.text}\n" for number, one in enumerate(result.outputs, 1)]
+    show_text("\n".join(numbered) if len(numbered) > 1 else result.text + "\n")
 
 
 def show_training(result: "Training", out: object) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 from cyclopts import Group, Parameter
@@ -21,24 +21,26 @@ _GROUPS: dict[type[Settings], Group] = {
 }
 
 
-def with_flags(settings: type[Settings]) -> Callable[[Command], Command]:
+def with_flags(settings: type[Settings], but: Collection[str] = ()) -> Callable[[Command], Command]:
     """The command's `**flags` gets those that were given. The settings check them."""
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
         parameters = [item for item in signature.parameters.values() if item.kind != item.VAR_KEYWORD]
         for name, field in settings.model_fields.items():
-            if name in signature.parameters:
+            if name in signature.parameters or name in but:
                 continue
             default = () if field.default == {} else field.default
-            kind = _flag_type(field.annotation) | None if default is None else _flag_type(field.annotation)
+            kind = str if name == "json_schema" else _flag_type(field.annotation)
+            kind = kind | None if default is None else kind
             about = Parameter(
                 name=[flag(name), "-n"] if name == "n" else flag(name),
                 help=field.description,
                 group=next((group for owner, group in _GROUPS.items() if name in owner.model_fields), MAIN),
                 negative=None if default is True or name == "recompute" else (),
                 show_default=default not in (None, (), "") and default is not False,
-                consume_multiple=name == "soft_ids",
+                consume_multiple=name in ("soft_ids", "ban_tokens"),
+                allow_leading_hyphen=name in ("stop", "ban", "choices"),
             )
             parameters.append(
                 inspect.Parameter(

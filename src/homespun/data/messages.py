@@ -58,7 +58,7 @@ def _read_content(content: Any, field: str) -> str:
     if not (isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content)):
         return "" if content is None else as_text(content)
     if other := [part["type"] for part in content if not isinstance(part.get("text"), str)]:
-        raise DataError(f"{field} has a part of type {other[0]!r}. Only text can be trained on.")
+        raise DataError(f"{field} has a part of type {other[0]!r}. Only text can be used.")
     return "".join(part["text"] for part in content)
 
 

@@ -13,7 +13,9 @@ from homespun.ops.layout import Layout, Segment
 def common_length(sequences: Sequence[np.ndarray]) -> int:
     """How many tokens all of the sequences start with."""
     shortest = min(map(len, sequences))
-    differs = np.any([sequence[:shortest] != sequences[0][:shortest] for sequence in sequences], axis=0)
+    differs = np.zeros(shortest, bool)
+    for sequence in sequences[1:]:
+        differs |= sequence[:shortest] != sequences[0][:shortest]
     return int(differs.argmax()) if differs.any() else shortest
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from homespun.data.layouts import find_layout, read_samples
-from homespun.data.rows import hub_rows, json_rows, parquet_rows, table_rows
+from homespun.data.rows import Recognises, hub_rows, json_rows, parquet_rows, table_rows
 from homespun.data.samples import Example, Row, Sample
 from homespun.data.text_files import open_text, read_lines, read_passages
 from homespun.errors import DataError
@@ -101,24 +101,32 @@ class Reading(NamedTuple):
 
     def _from_file(self, path: Path, note: Callable[[str], None]) -> Iterator[Sample]:
         settings, suffix = self.settings, path.suffix.lower()
-        has_columns = any(getattr(settings, name) for name in COLUMN_SETTINGS)
         if suffix == ".npy":
             yield from _read_array(path)
-            return
-        if suffix == ".parquet":
-            yield from self._from_rows(parquet_rows(path), note)
-            return
-        with open_text(path, settings.encoding) as file:
-            if suffix in _JSON:
-                yield from self._from_rows(json_rows(file, self._recognises), note)
-            elif suffix in _TABLES or has_columns:
-                yield from self._from_rows(table_rows(file, self._recognises, note), note)
-            elif settings.lines or self.tokenize:
-                lines = enumerate((line.removesuffix("\n") for line in read_lines(file)), 1)
-                rows = (Row(f"{path}, line {number}", {"text": line}) for number, line in lines if line.strip())
-                yield from self._from_rows(rows, note)
-            else:
+        elif suffix in (*_JSON, ".parquet") or _is_table(path, settings) or settings.lines or self.tokenize:
+            yield from self._from_rows(file_rows(path, settings, self._recognises, note), note)
+        else:
+            with open_text(path, settings.encoding) as file:
                 yield from read_passages(file)
+
+
+def file_rows(path: Path, settings: DataSettings, recognises: Recognises, note: Callable[[str], None]) -> Iterator[Row]:
+    """Each line of a text file is a row."""
+    if path.suffix.lower() == ".parquet":
+        yield from parquet_rows(path)
+        return
+    with open_text(path, settings.encoding) as file:
+        if path.suffix.lower() in _JSON:
+            yield from json_rows(file, recognises)
+        elif _is_table(path, settings):
+            yield from table_rows(file, recognises, note)
+        else:
+            lines = enumerate((line.removesuffix("\n") for line in read_lines(file)), 1)
+            yield from (Row(f"{path}, line {number}", {"text": line}) for number, line in lines if line.strip())
+
+
+def _is_table(path: Path, settings: DataSettings) -> bool:
+    return path.suffix.lower() in _TABLES or any(getattr(settings, name) for name in COLUMN_SETTINGS)
 
 
 def _read_array(path: Path) -> Iterator[Example]:

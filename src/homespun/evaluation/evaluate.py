@@ -9,15 +9,14 @@ from typing import Any
 from homespun.callbacks import QUIET, Callbacks
 from homespun.data.prepare import Prepared
 from homespun.data.sources import Data, Tokenize
-from homespun.errors import DataError, MissingColumnsError, ModelError, SettingsError
+from homespun.errors import DataError, MissingColumnsError, SettingsError
 from homespun.evaluation.exact import Question, pick, questions_in
 from homespun.evaluation.loss import mean_loss
 from homespun.formats.files import write_bytes
 from homespun.generation.generate import answer_all
 from homespun.loading.blueprint import Blueprint, find_model
 from homespun.loading.data import prepare_for
-from homespun.loading.model import Model, load, loaded, open_model
-from homespun.methods.adapting import is_adapted, without_adapter
+from homespun.loading.model import Model, base_of, loaded, open_model
 from homespun.settings import COLUMN_SETTINGS, EvalSettings, ModelSettings
 
 SPARE_TOKENS = 8  # that an answer may run over the longest expected one
@@ -66,7 +65,8 @@ def evaluate(
     ]
 
     def score(scored: Model, prefix: str = "") -> Evaluation:
-        loss = mean_loss(scored.module, prepared.examples, callbacks)
+        with scored.active():
+            loss = mean_loss(scored.module, prepared.examples, callbacks)
         answers = _answer(scored, questions, settings, callbacks)
         for row, answer in zip(rows, answers, strict=True):
             right = pick(answer, settings.pattern) == pick(row["expected"], settings.pattern)
@@ -75,10 +75,7 @@ def evaluate(
         return Evaluation(len(prepared.examples), prepared.examples.targets, loss, math.exp(min(loss, 700)), exact)
 
     result = score(model)
-    if settings.base and is_adapted(model.module):
-        with without_adapter(model.module):
-            result = replace(result, base=score(model, "base_"))
-    elif settings.base and (base := _base_of_full_run(model, settings, callbacks)):
+    if settings.base and (base := base_of(model, ModelSettings.of(settings), callbacks)):
         result = replace(result, base=score(base, "base_"))
     if settings.predictions:
         write_bytes(settings.predictions, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())
@@ -113,15 +110,3 @@ def _answer(model: Model, questions: list[Question], settings: EvalSettings, cal
     longest = max((question.length for question in questions), default=0) + SPARE_TOKENS
     limit = settings.max_tokens or (max(longest, PATTERN_TOKENS) if settings.pattern else longest)
     return answer_all(model, [question.prompt for question in questions], limit, callbacks)
-
-
-def _base_of_full_run(model: Model, settings: EvalSettings, callbacks: Callbacks) -> Model | None:
-    record = model.blueprint.record
-    if not record or record.settings.get("method") != "full" or record.settings.get("from_scratch"):
-        return None
-    own = {"revision": record.base.revision, "override": record.base.overrides, "tokenizer": model.blueprint.base.name}
-    try:
-        return load(record.base.name, ModelSettings.of(settings, own), callbacks=callbacks)
-    except ModelError as error:
-        callbacks.on_warning(f"The base is not scored. {error}")
-        return None

@@ -1,27 +1,27 @@
-"""From a prompt to text."""
+"""From prompts to text."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from homespun.callbacks import QUIET, Callbacks
 from homespun.errors import SettingsError
-from homespun.generation.loop import Continuation, FinishReason, continue_all
+from homespun.generation import beams
+from homespun.generation.continuation import Continuation, Hook, Output
+from homespun.generation.drafting import open_draft
+from homespun.generation.engine import ANSWERS_AT_ONCE, Engine
+from homespun.generation.speculation import Draft
+from homespun.generation.story import Scanner, Story
 from homespun.loading.model import Model, loaded
-from homespun.settings import GenerateSettings
+from homespun.settings import GenerateSettings, Sampling
 from homespun.text.prompting import Prompt
-from homespun.text.tokenizer import TextStream
 
-
-@dataclass(frozen=True)
-class Output:
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason
+LOOKAHEAD = 4096  # prompts that may be answered while an earlier one is still under way
 
 
 @dataclass(frozen=True)
@@ -34,62 +34,146 @@ class Generation:
         return self.outputs[0].text
 
 
+@dataclass(frozen=True)
+class Request:
+    """A prompt for `generate_all` with something of its own."""
+
+    prompt: Prompt | Story
+    settings: Sampling | Mapping[str, Any] = field(default_factory=dict)  # over those of the call
+    model: Model | None = None  # from `with_adapter`
+    hooks: Sequence[Hook] = ()
+
+
 def generate(
-    model: Model | str | Path, prompt: Prompt, settings: GenerateSettings | None = None,
-    *, callbacks: Callbacks = QUIET, **options: Any,
+    model: Model | str | Path, prompt: Prompt | Story, settings: GenerateSettings | None = None, *,
+    hooks: Sequence[Hook] = (), draft: Model | str | Path | None = None, callbacks: Callbacks = QUIET, **options: Any,
 ) -> Generation:  # fmt: skip
-    """Answers a text, a list of messages or a list of token ids. `options` are those of `GenerateSettings`."""
+    """Answers a text, messages, token ids or a `Story`. `options` are those of `GenerateSettings`."""
+    request = Request(prompt, Sampling.of(GenerateSettings.of(settings, options)), hooks=hooks)
+    [result] = generate_all(model, [request], settings, draft=draft, callbacks=callbacks, **options)
+    return result
+
+
+def generate_all(
+    model: Model | str | Path, prompts: Iterable[Prompt | Story | Request], settings: GenerateSettings | None = None,
+    *, draft: Model | str | Path | None = None, callbacks: Callbacks = QUIET, **options: Any,
+) -> Iterator[Generation]:  # fmt: skip
+    """Answers many prompts at a time, and gives the results in order."""
+    if isinstance(prompts, str):
+        raise SettingsError("generate_all takes a list of prompts. Use generate for one.")
     settings = GenerateSettings.of(settings, options)
     model = loaded(model, settings, callbacks)
-    jobs = _jobs(model, prompt, settings)
-    for _ in _run(model, jobs, settings.raw):
-        pass
-    return Generation(len(jobs[0].prompt), [_output(model, job) for job in jobs])
+    drafter = open_draft(model, draft or settings.draft, settings, callbacks)
+    requests = (prompt if isinstance(prompt, Request) else Request(prompt) for prompt in prompts)
+    return _in_order(Engine.of(model), model, requests, Sampling.of(settings), drafter)
 
 
 def stream(
-    model: Model | str | Path, prompt: Prompt, settings: GenerateSettings | None = None,
-    *, callbacks: Callbacks = QUIET, **options: Any,
+    model: Model | str | Path, prompt: Prompt | Story, settings: GenerateSettings | None = None, *,
+    hooks: Sequence[Hook] = (), draft: Model | str | Path | None = None, callbacks: Callbacks = QUIET, **options: Any,
 ) -> Iterator[str]:  # fmt: skip
     """Like `generate`, for one answer, in pieces as they come."""
     settings = GenerateSettings.of(settings, options)
-    if settings.n > 1:
-        raise SettingsError("Only one answer can be streamed. Use generate for several.")
+    sampling = streamable(Sampling.of(settings))
     model = loaded(model, settings, callbacks)
-    [job] = _jobs(model, prompt, settings)
-    text = TextStream(model.tokenizer, job.prompt)
-    for _ in _run(model, [job], settings.raw):
-        if job.finish_reason != "stop" and (piece := text.add(job.tokens[-1])):
-            yield piece
-    if piece := text.rest():
-        yield piece
+    drafter = open_draft(model, draft or settings.draft, settings, callbacks)
+    [answer] = begin(model, prompt, sampling, hooks, drafter)
+    yield from pieces_of(answer)
+
+
+def streamable(settings: Sampling) -> Sampling:
+    if settings.n > 1 or settings.beams > 1:
+        raise SettingsError("Only one answer can be streamed, and no beam search. Use generate for those.")
+    return settings
+
+
+def pieces_of(answer: Continuation) -> Iterator[str]:
+    given = 0
+    with closing(Engine.of(answer.model).run([answer])) as steps:
+        for _ in steps:
+            fresh = answer.pieces[given:]
+            given += len(fresh)
+            yield from fresh
+    yield from answer.pieces[given:]  # another thread may have made the last step
+    answer.output()
 
 
 def answer_all(model: Model, prompts: Sequence[Sequence[int]], max_tokens: int, callbacks: Callbacks) -> list[str]:
-    """Greedily, many at a time."""
-    jobs, done = [Continuation(prompt, max_tokens) for prompt in prompts], 0
-    for job in _run(model, jobs, raw=False):
-        if job.finish_reason:
-            callbacks.on_progress("Answering", done := done + 1, len(jobs))
-    return [_output(model, job).text for job in jobs]
+    """Greedily, and with a cache of its own, since training may change the weights between calls."""
+    texts = []
+    for result in _in_order(Engine(model), model, map(Request, prompts), Sampling(max_tokens=max_tokens), None):
+        texts.append(result.text)
+        callbacks.on_progress("Answering", len(texts), len(prompts))
+    return texts
 
 
-def _jobs(model: Model, prompt: Prompt, settings: GenerateSettings) -> list[Continuation]:
-    ids, seeds = (
-        model.encode(prompt, settings.raw),
-        np.random.SeedSequence(settings.seed).generate_state(settings.n),
+def begin(
+    model: Model, prompt: Prompt | Story, settings: Sampling, hooks: Sequence[Hook] = (), draft: Draft | None = None
+) -> list[Continuation]:
+    """The `n` answers to a prompt, ready to be submitted."""
+    if isinstance(prompt, Story):
+        settings = Sampling.of(settings, {"raw": True})
+    ids, answers = _encode(model, prompt, settings), []
+    for index in range(settings.n):
+        scanners = [Scanner(prompt)] if isinstance(prompt, Story) and prompt.dynamic and prompt.world_info else []
+        seed = None if settings.seed is None else [settings.seed, index]
+        answers.append(Continuation(model, ids, settings, seed, [*scanners, *hooks], draft))
+    return answers
+
+
+def seed_for(seed: int | None, index: int) -> int | None:
+    """Of one prompt among many, so that equal prompts get different answers."""
+    return (
+        None if seed is None else int(np.random.SeedSequence(seed, spawn_key=[index]).generate_state(1, np.uint64)[0])
     )
-    generators = (torch.Generator().manual_seed(int(seed)) for seed in seeds)
-    return [Continuation(ids, settings.max_tokens, settings.temperature, generator) for generator in generators]
 
 
-def _run(model: Model, jobs: list[Continuation], raw: bool) -> Iterator[Continuation]:
-    stops, prompting = model.stop_tokens, model.prompting
-    if model.tokenizer.ends_lines and (raw or not (prompting.wraps and prompting.template)):
-        stops.discard(model.tokenizer.end)
-    return continue_all(model.module, jobs, stops, len(model.tokenizer))
+def _encode(model: Model, prompt: Prompt | Story, settings: Sampling) -> list[int]:
+    if isinstance(prompt, Story):
+        return prompt.encode(model, settings.max_tokens)
+    return model.encode(prompt, settings.raw)
 
 
-def _output(model: Model, job: Continuation) -> Output:
-    assert job.finish_reason
-    return Output(TextStream(model.tokenizer, job.prompt).whole(job.tokens), job.tokens, job.finish_reason)
+def _in_order(
+    engine: Engine, model: Model, requests: Iterable[Request], common: Sampling, draft: Draft | None
+) -> Iterator[Generation]:
+    queue: deque[list[Continuation] | Generation] = deque()
+    unfinished: list[Continuation] = []
+    numbered = enumerate(requests)
+    try:
+        while True:
+            while len(unfinished) < 2 * ANSWERS_AT_ONCE and len(queue) < LOOKAHEAD and (item := next(numbered, None)):
+                queue.append(started := _start(engine, model, *item, common, draft))
+                unfinished += started if isinstance(started, list) else []
+                if isinstance(started, Generation):
+                    break
+            if not queue:
+                return
+            if isinstance(first := queue[0], Generation):
+                yield first
+                queue.popleft()
+            elif all(answer.finish_reason for answer in first):
+                queue.popleft()
+                yield Generation(first[0].prompt_tokens, [answer.output() for answer in first])
+            else:
+                engine.step()
+            unfinished = [answer for answer in unfinished if not answer.finish_reason]
+    finally:
+        for answer in unfinished:
+            answer.stop()
+
+
+def _start(
+    engine: Engine, model: Model, index: int, request: Request, common: Sampling, draft: Draft | None
+) -> list[Continuation] | Generation:
+    if request.model and request.model.shared is not model.shared:
+        raise SettingsError("A request's model must share the weights of the call's. Make it with with_adapter.")
+    own = request.settings if isinstance(request.settings, Sampling) else dict(request.settings)
+    model, settings = request.model or model, Sampling.of(common, {"seed": seed_for(common.seed, index)}, own)
+    if settings.beams == 1:
+        engine.submit(answers := begin(model, request.prompt, settings, request.hooks, draft))
+        return answers
+    if request.hooks:
+        raise SettingsError("Hooks cannot be combined with --beams.")
+    ids = _encode(model, request.prompt, settings)
+    return Generation(len(ids), beams.search(engine, model, ids, settings))

@@ -75,8 +75,11 @@ class Blueprint:
 
 
 def find_model(name: str | Path, settings: ModelSettings, callbacks: Callbacks) -> Blueprint:
-    hub = HubSettings.of(settings)
-    base = Source.find(name, hub)
+    return blueprint_of(Source.find(name, HubSettings.of(settings)), settings)
+
+
+def blueprint_of(base: Source, settings: ModelSettings) -> Blueprint:
+    name, hub = base.name, base.hub
     folders, adapter = [base.folder], None  # the last that has a tokenizer or a record counts
     if own_base := (base.folder / peft.CONFIG).exists():
         if settings.adapter:

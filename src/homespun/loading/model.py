@@ -1,7 +1,11 @@
 """A model with its tokenizer and adapter."""
 
-from collections.abc import Sequence
-from functools import cached_property
+import copy
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +16,29 @@ from torch import Tensor
 from homespun.callbacks import QUIET, Callbacks
 from homespun.data.packing import pack
 from homespun.data.samples import Example
-from homespun.errors import DataError, ModelError, SettingsError
+from homespun.errors import DataError, ModelError, SettingsError, TooLongError
 from homespun.formats.files import read_json, write_json
 from homespun.formats.peft import write_peft
-from homespun.loading.blueprint import Blueprint, find_model
+from homespun.loading.blueprint import Blueprint, blueprint_of, find_model
 from homespun.loading.precision import use_for_inference
-from homespun.methods.adapting import attach, extract, is_adapted
+from homespun.methods.adapting import Outfit, attach, extract, is_adapted, wearing, without_adapter
 from homespun.model.native import NativeNetwork
 from homespun.model.network import Network
 from homespun.model.weights import FLOAT_TYPES
 from homespun.ops.cpu.ops import CpuOps
 from homespun.settings import FloatType, ModelSettings
 from homespun.text.prompting import Prompt
+from homespun.text.template import Tools
 from homespun.text.tokenizer import Tokenizer
+
+
+@dataclass
+class Shared:
+    """What the models that run on the same weights have in common."""
+
+    lock: threading.RLock = field(default_factory=threading.RLock)  # held while the weights are in use
+    guests: "weakref.WeakSet[Model]" = field(default_factory=weakref.WeakSet)
+    engine: Any = None  # generation keeps its cache here between calls
 
 
 class Model:
@@ -32,31 +46,69 @@ class Model:
 
     def __init__(self, blueprint: Blueprint, settings: ModelSettings, callbacks: Callbacks) -> None:
         """Our own decoder's matrices are left on disk, until a precision is chosen for them."""
-        self.blueprint, self.prompting = blueprint, blueprint.prompting
         self.module = _open_network(blueprint, settings, callbacks)
-        self.fingerprint = self.module.fingerprint()
+        self.settings, self.shared, self.fingerprint = settings, Shared(), self.module.fingerprint()
+        self.outfit: Outfit | None = None  # of a guest; the first model's adapter stays on the network
+        self._soft_length: int | None = None  # known from the time that guests may have another prompt on
+        self._adapt(blueprint, callbacks)
+
+    def _adapt(self, blueprint: Blueprint, callbacks: Callbacks) -> None:
+        self.blueprint, self.prompting = blueprint, blueprint.prompting
         self._check_base(callbacks)
+        self._stated_ends = self._read_ends()
         if len(self.tokenizer) > self.module.vocabulary:
             self.module.grow(len(self.tokenizer))
         if blueprint.adapter:
             attach(self.module, blueprint.adapter)
+
+    def with_adapter(self, adapter: str | Path | None, *, callbacks: Callbacks = QUIET) -> "Model":
+        """Another model on the same weights, with this adapter, or none, in place of this one's."""
+        own = {"adapter": adapter, "override": self.blueprint.overrides}
+        blueprint = blueprint_of(self.blueprint.base, ModelSettings.of(self.settings, own))
+        if blueprint.config != self.blueprint.config:
+            raise ModelError(f"{adapter} was trained with --override, so it cannot share this model's weights.")
+        guest = self.bare()
+        with guest.active():
+            guest._adapt(blueprint, callbacks)
+            guest.outfit, guest._soft_length = Outfit.of(self.module), self.module.soft_length
+        return guest
+
+    def bare(self) -> "Model":
+        """Without the adapter, but spoken to in the same way."""
+        self._soft_length = self.soft_length
+        guest = copy.copy(self)
+        guest.outfit, guest._soft_length = Outfit.bare(self.module), 0
+        self.shared.guests.add(guest)
+        return guest
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Meanwhile `module` is this model, and no other thread uses it."""
+        with self.shared.lock, wearing(self.module, self.outfit) if self.outfit else nullcontext():
+            yield
 
     @property
     def tokenizer(self) -> Tokenizer:
         return self.prompting.tokenizer
 
     @property
+    def soft_length(self) -> int:
+        return self.module.soft_length if self._soft_length is None else self._soft_length
+
+    @property
     def context_length(self) -> int:
         """The most tokens in a prompt and its answer together. A soft prompt has already taken its share."""
-        return self.module.context_length - self.module.soft_length
+        return self.module.context_length - self.soft_length
 
-    def encode(self, prompt: Prompt, raw: bool = False) -> list[int]:
+    def encode(self, prompt: Prompt, raw: bool = False, tools: Tools = None) -> list[int]:
         """The tokens that `generate` would be given: in the chat template, unless `raw`."""
-        ids = self.prompting.encode(prompt, raw)
+        ids = self.prompting.encode(prompt, raw, tools)
         if not ids or min(ids) < 0 or max(ids) >= self.module.vocabulary:
             raise DataError(f"A prompt needs at least one token, each from 0 to {self.module.vocabulary - 1:,}.")
         if len(ids) > self.context_length:
-            raise DataError(f"The prompt has {len(ids):,} tokens, and the model has room for {self.context_length:,}.")
+            raise TooLongError(
+                f"The prompt has {len(ids):,} tokens, and the model has room for {self.context_length:,}."
+            )
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -66,25 +118,31 @@ class Model:
     def logits(self, prompt: Prompt, raw: bool = False) -> Tensor:
         """For the token after each of the prompt's, [tokens, vocabulary]."""
         ids = np.array([*self.encode(prompt, raw), 0])
-        return self.module(pack([Example(ids, np.arange(len(ids)) > 0).after_soft_prompt(self.module.soft_length)]))[0]
+        with self.active():
+            return self.module(pack([Example(ids, np.arange(len(ids)) > 0).after_soft_prompt(self.soft_length)]))[0]
 
     def merge(self) -> None:
         """Moves the adapter into the weights."""
-        if self.module.soft_length:
+        if self.soft_length:
             raise SettingsError("A soft prompt cannot be merged into weights. It exports to kobold and mkultra.")
-        self.module.merge()
+        if self.shared.guests:
+            raise SettingsError("These weights also serve models from with_adapter. Load the adapter anew to merge it.")
+        with self.active():
+            self.module.merge()
+            self.shared.engine = None
 
     def save(self, folder: str | Path, dtype: FloatType = "fp32") -> None:
         """With tokenizer and template: the adapter for PEFT if there is one, and else the model for Transformers."""
         (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
         self.tokenizer.save(folder, self.prompting.template.source if self.prompting.template else None)
-        if is_adapted(self.module):
-            adapter = extract(self.module)
-            adapter.base, adapter.revision = self.blueprint.base.name, self.blueprint.base.revision
-            write_peft(adapter, folder)
-        else:
-            self.module.save(folder, FLOAT_TYPES[dtype])
-            write_json(folder / "generation_config.json", {"eos_token_id": sorted(self.stop_tokens)})
+        with self.active():
+            if is_adapted(self.module):
+                adapter = extract(self.module)
+                adapter.base, adapter.revision = self.blueprint.base.name, self.blueprint.base.revision
+                write_peft(adapter, folder)
+            else:
+                self.module.save(folder, FLOAT_TYPES[dtype])
+                write_json(folder / "generation_config.json", {"eos_token_id": sorted(self.stop_tokens)})
 
     @property
     def stop_tokens(self) -> set[int]:
@@ -93,8 +151,7 @@ class Model:
             stops.update(self.tokenizer.encode(template.end_of_turn, opening=False)[-1:])
         return stops
 
-    @cached_property
-    def _stated_ends(self) -> list[int]:
+    def _read_ends(self) -> list[int]:
         """Ids in a config mean nothing to another tokenizer, which is told by their not being special to it."""
         path = self.blueprint.base.folder / "generation_config.json"
         configs = [self.blueprint.config, read_json(path) if path.exists() else {}]
@@ -128,7 +185,8 @@ def load(
 
 def open_model(blueprint: Blueprint, settings: ModelSettings, callbacks: Callbacks) -> Model:
     model = Model(blueprint, settings, callbacks)
-    use_for_inference(model.module, model.tokenizer, settings.precision, callbacks)
+    with without_adapter(model.module):  # so that all adapters find the same weights, in memory and on disk
+        use_for_inference(model.module, blueprint, settings.precision, callbacks)
     return model
 
 
@@ -138,6 +196,22 @@ def loaded(model: Model | str | Path, settings: ModelSettings, callbacks: Callba
     if given := settings.model_fields_set & ModelSettings.model_fields.keys():
         raise SettingsError(f"{min(given)} is chosen when a model is loaded. Pass it to homespun.load.")
     return model
+
+
+def base_of(model: Model, settings: ModelSettings, callbacks: Callbacks) -> Model | None:
+    """The model as it was before it was tuned, if it was."""
+    with model.active():
+        if is_adapted(model.module):
+            return model.bare()
+    record = model.blueprint.record
+    if not record or record.settings.get("method") != "full" or record.settings.get("from_scratch"):
+        return None
+    own = {"revision": record.base.revision, "override": record.base.overrides, "tokenizer": model.blueprint.base.name}
+    try:
+        return load(record.base.name, ModelSettings.of(settings, own), callbacks=callbacks)
+    except ModelError as error:
+        callbacks.on_warning(f"The base is left out. {error}")
+        return None
 
 
 def _open_network(blueprint: Blueprint, settings: ModelSettings, callbacks: Callbacks) -> Network:

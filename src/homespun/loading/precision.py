@@ -1,4 +1,4 @@
-"""Puts a network into a precision that was asked for by name."""
+"""Puts a network into a precision: one that was asked for by name or, for inference, the fastest that is right."""
 
 from collections.abc import Sequence
 
@@ -9,10 +9,15 @@ from homespun.callbacks import Callbacks
 from homespun.data.packing import pack
 from homespun.data.samples import Example
 from homespun.errors import SettingsError
+from homespun.loading.blueprint import Blueprint
+from homespun.loading.int8_cache import Int8Cache
+from homespun.model.batch import Batch
 from homespun.model.native import NativeNetwork
 from homespun.model.network import Network
 from homespun.model.weights import FLOAT_TYPES, Arithmetic
 from homespun.ops.cpu import probe
+from homespun.ops.cpu.processor import BYTE_PRODUCT
+from homespun.ops.layout import GROUP
 from homespun.settings import Precision
 from homespun.text.tokenizer import Tokenizer
 
@@ -25,19 +30,69 @@ _CALIBRATION_TEXTS = (
     "Photosynthesis turns light into chemical energy. In 2019, forests absorbed about 7.6 billion tonnes of CO2. "
     "La lumière du matin entrait par la fenêtre. Der Zug kommt um acht Uhr an. 今天天气很好。",
 )
+_CHECK_TEXT = (
+    "Dear Ms Okafor,\n\nThank you for your letter of 3 March. We have looked into the leak above your kitchen, and a "
+    "plumber will call on Tuesday between nine and noon. If that does not suit you, please let us know by Friday."
+    "\n\nQuestion: A train covers 180 km in 2.5 hours. What is its average speed?\nAnswer: Speed is distance over "
+    'time, so it is 180 / 2.5 = 72 km/h. As JSON: {"speed": 72, "unit": "km/h"}'
+)
+MOST_DIVERGENCE = 0.005  # KL of int8's next-token distribution from fp32's, as a mean over tokens
+SMALLEST_MODEL = 5_000_000  # weights; with fewer, the products are not where time goes
 
 
-def use_for_inference(network: Network, tokenizer: Tokenizer, precision: Precision, callbacks: Callbacks) -> None:
-    texts = [
-        np.array(tokenizer.encode(text)[: network.context_length - network.soft_length]) for text in _CALIBRATION_TEXTS
-    ]
-    sample = [Example(ids, np.arange(len(ids)) > 0).after_soft_prompt(network.soft_length) for ids in texts]
-    use(
-        network,
-        arithmetic_for(network, "fp32" if precision == "auto" else precision, sample),
-        False,
-        callbacks,
-    )
+def use_for_inference(network: Network, blueprint: Blueprint, precision: Precision, callbacks: Callbacks) -> None:
+    *calibration, check = _sample([*_CALIBRATION_TEXTS, _CHECK_TEXT], blueprint.prompting.tokenizer, network)
+    if isinstance(network, NativeNetwork) and sum(network.weights.sizes.values()) >= SMALLEST_MODEL:
+        suits = precision == "auto" and BYTE_PRODUCT != "portable"
+        if precision == "int8" or suits:
+            facts = (
+                blueprint.config,
+                network.vocabulary,
+                network.fingerprint(),
+                [one.ids.tolist() for one in calibration],
+            )
+            if _use_int8(network, calibration, check, Int8Cache(blueprint.base.folder, *facts), suits, callbacks):
+                return
+    use(network, arithmetic_for(network, "fp32" if precision == "auto" else precision, calibration), False, callbacks)
+
+
+def _sample(texts: Sequence[str], tokenizer: Tokenizer, network: Network) -> list[Example]:
+    rows = [np.array(tokenizer.encode(text)[: network.context_length]) for text in texts]
+    return [Example(ids, np.arange(len(ids)) > 0) for ids in rows]
+
+
+def _use_int8(
+    network: NativeNetwork, calibration: list[Example], check: Example, cache: Int8Cache,
+    only_if_close: bool, callbacks: Callbacks,
+) -> bool:  # fmt: skip
+    def is_refused(divergence: float | None) -> bool:
+        if not only_if_close or divergence is None or divergence <= MOST_DIVERGENCE:
+            return False
+        callbacks.on_message(f"int8 strays too far on this model (KL {divergence:.4f}), so it runs in fp32.")
+        return True
+
+    if is_refused(cache.divergence()):
+        return False
+    if not (stored := cache.read()):
+        if only_if_close and not probe.int8_is_right():
+            return False
+        use(network, arithmetic_for(network, "int8", calibration), False, callbacks)
+        if is_refused(divergence := _divergence(network, pack([check]))):
+            cache.write(None, divergence)
+            return False
+        cache.write(network.weights, divergence)
+        return True
+    network.weights.use(stored.arithmetic, False, ready=stored.weights)
+    return True
+
+
+@torch.no_grad()
+def _divergence(network: NativeNetwork, batch: Batch) -> float:
+    with network.weights.exact():
+        exact = network(batch)[0].log_softmax(dim=1)
+    cache = network.new_cache()  # as generation has it, with its narrower keys and values
+    cache.resize(GROUP * -(-len(batch.ids) // GROUP), 0)
+    return torch.kl_div(network(batch, cache)[0].log_softmax(dim=1), exact, log_target=True).sum(dim=1).mean().item()
 
 
 def arithmetic_for(network: Network, precision: str, sample: Sequence[Example]) -> Arithmetic:

@@ -15,7 +15,7 @@ from homespun.ops.layers import Head, Linear, Norm, TokenTable
 from homespun.ops.layout import Attention, LayerCache, Layout, Rotation
 from homespun.ops.reference import Ops
 
-Cache = list[LayerCache]
+Layers = list[LayerCache]
 
 
 class Layer(nn.Module):
@@ -49,23 +49,17 @@ class Layer(nn.Module):
         """With `rows`, the other tokens only lend their keys and values, and get no output."""
         qkv = ops.project(x, self.qkv, first=self.attention_norm)
         if self.spec.head_norms:
-            qkv = self._norm_heads(qkv, ops)
+            qkv = ops.norm_heads(qkv, self.shape, self.query_norm, self.key_norm)
         mixed, cache = ops.attend(qkv, self.shape, layout, rotation, cache)
         if rows is not None:
             x, mixed = x[rows], mixed[rows]
         if self.spec.output_norms:
-            x = x + ops.norm(ops.project(mixed, self.out), self.out_norm)
+            x = ops.norm(ops.project(mixed, self.out), self.out_norm, onto=x)
             inner = ops.project(x, self.up, first=self.mlp_norm)
-            return x + ops.norm(ops.project(inner, self.down, first=self.spec.nonlinearity), self.down_norm), cache
+            return ops.norm(ops.project(inner, self.down, first=self.spec.nonlinearity), self.down_norm, onto=x), cache
         attended = ops.project(mixed, self.out, onto=x)
         inner = ops.project(x if self.spec.parallel else attended, self.up, first=self.mlp_norm)
         return ops.project(inner, self.down, first=self.spec.nonlinearity, onto=attended), cache
-
-    def _norm_heads(self, qkv: Tensor, ops: Ops) -> Tensor:
-        heads, kv_heads, head_size = self.shape[:3]
-        queries, keys, values = qkv.unflatten(1, (-1, head_size)).split([heads, kv_heads, kv_heads], dim=1)
-        normed = [ops.norm(queries, self.query_norm), ops.norm(keys, self.key_norm), values]
-        return torch.cat(normed, dim=1).flatten(1)
 
 
 class Decoder(nn.Module):
@@ -82,31 +76,42 @@ class Decoder(nn.Module):
         self.spec = spec
         self.ops = ops
         self.layers = nn.ModuleList(Layer(spec, shape) for shape in spec.attention)
+        self._rotaries = {rotary: torch.tensor(rotary.frequencies) for rotary in spec.rotary}
 
     def forward(
-        self, x: Tensor, batch: Batch, cache: Cache | None = None, recompute: float = 0
-    ) -> tuple[Tensor, Cache | None]:
+        self, x: Tensor, batch: Batch, cache: Layers | None = None, recompute: float = 0
+    ) -> tuple[Tensor, Layers | None]:
         """The final hidden state of each scored row, [scored, width], and the cache with the batch added.
 
         `recompute` is the share of layers that keep only their input, and are redone in the backward pass.
         """
-        spec, positions = self.spec, batch.layout.positions
-        if spec.positions:
-            x = x + self._embed_positions(positions + spec.position_offset)
-        if spec.embedding_norm:
+        x, rotations = self.enter(x, batch.layout.positions)
+        x, cache = self.run_layers(x, self.ops, batch.layout, rotations, cache, batch.scored, recompute)
+        return self.ops.norm(x, self.final_norm), cache
+
+    def enter(self, x: Tensor, positions: Tensor) -> tuple[Tensor, dict[Rotary, Rotation]]:
+        """The first layer's input, and what else the positions decide."""
+        if self.spec.positions:
+            x = x + self._embed_positions(positions + self.spec.position_offset)
+        if self.spec.embedding_norm:
             x = self.ops.norm(x, self.embedding_norm)
-        rotations = {rotary: _rotation(rotary, positions) for rotary in set(spec.rotary)}
-        updated = []
+        return x, {rotary: _rotation(rotary, frequencies, positions) for rotary, frequencies in self._rotaries.items()}
+
+    def run_layers(
+        self, x: Tensor, ops: Ops, layout: Layout, rotations: dict[Rotary, Rotation], cache: Layers | None,
+        scored: Tensor | None = None, recompute: float = 0,
+    ) -> tuple[Tensor, Layers | None]:  # fmt: skip
+        spec, updated = self.spec, []
         for index, layer in enumerate(self.layers):
-            rows = batch.scored if index == spec.layers - 1 else None
+            rows = scored if index == spec.layers - 1 else None
             rotation = rotations[spec.rotary[index]] if rotations else None
-            arguments = (self.ops, batch.layout, rotation, cache[index] if cache else None, rows)
+            arguments = (ops, layout, rotation, cache[index] if cache else None, rows)
             if index < recompute * spec.layers:
                 x = recomputed(partial(_output, layer, arguments), x)
                 continue
             x, layer_cache = layer(x, *arguments)
             updated.append(layer_cache)
-        return self.ops.norm(x, self.final_norm), updated if cache else None
+        return x, updated if cache else None
 
     def _embed_positions(self, positions: Tensor) -> Tensor:
         if self.spec.positions == "learned":
@@ -114,10 +119,6 @@ class Decoder(nn.Module):
         half = self.spec.width // 2
         angles = torch.outer(positions.float(), torch.exp(torch.arange(half) * -(math.log(10000) / (half - 1))))
         return torch.cat([angles.sin(), angles.cos()], dim=1)
-
-    def new_cache(self, slots: int) -> Cache:
-        shapes = [(shape.kv_heads, slots, shape.head_size) for shape in self.spec.attention]
-        return [LayerCache(torch.empty(shape), torch.empty(shape)) for shape in shapes]
 
     def linears(self) -> Iterator[tuple[int, str, Linear]]:
         """Every linear layer, with its layer's index and its name in `LINEARS`."""
@@ -130,6 +131,6 @@ def _output(layer: nn.Module, arguments: tuple[Any, ...], x: Tensor) -> Tensor:
     return layer(x, *arguments)[0]
 
 
-def _rotation(rotary: Rotary, positions: Tensor) -> Rotation:
-    angles = torch.outer(positions.float(), torch.tensor(rotary.frequencies))
+def _rotation(rotary: Rotary, frequencies: Tensor, positions: Tensor) -> Rotation:
+    angles = torch.outer(positions.float(), frequencies)
     return Rotation(angles.cos() * rotary.gain, angles.sin() * rotary.gain)

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -18,13 +18,25 @@ from homespun.errors import ModelError, SettingsError
 from homespun.formats.files import replacing, write_json
 from homespun.model.batch import Batch
 from homespun.model.naming import Part
-from homespun.model.network import Network, Site, with_mean_rows
+from homespun.model.network import Cache, Network, Site, with_mean_rows
 from homespun.ops.layers import LowRank, TokenTable, frozen
 
 
-class _Cache(NamedTuple):
-    ids: Tensor  # by slot
-    pasts: dict[int, tuple[int, dict[str, Any]]]  # by a sequence's first slot: the tokens seen, and their state
+class _Cache(Cache):
+    """The slots hold only ids. What the model has worked out from them belongs to one sequence, and cannot be cut."""
+
+    def __init__(self, slot_bytes: int) -> None:
+        self.slot_bytes, self.ids = slot_bytes, torch.empty(0, dtype=torch.long)
+        self.pasts: dict[int, tuple[int, dict[str, Any]]] = {}  # by first slot: the tokens seen, and their state
+
+    def resize(self, slots: int, used: int) -> None:
+        self.ids = F.pad(self.ids[:used], (0, slots - used))
+
+    def copy(self, source: int, target: int, count: int) -> None:
+        self.ids[target : target + count] = self.ids[source : source + count].clone()
+
+    def forget(self, start: int) -> None:
+        self.pasts.pop(start, None)
 
 
 class _Hook(nn.Module):
@@ -39,6 +51,8 @@ class _Hook(nn.Module):
 
 
 class ForeignNetwork(Network):
+    reuses_slots = False
+
     def __init__(self, config: dict[str, Any], folder: Path, context_length: int, trust_remote_code: bool) -> None:
         super().__init__()
         self.inner = _load(config, folder, trust_remote_code).requires_grad_(False)
@@ -92,12 +106,7 @@ class ForeignNetwork(Network):
             from_end = batch.scored[(segment.start <= batch.scored) & (batch.scored < segment.stop)] - segment.stop
             if not len(from_end):
                 continue
-            ids = torch.cat(
-                [
-                    slots[segment.prefix_start : segment.prefix_stop],
-                    slots[segment.key_start : segment.key_stop],
-                ]
-            )
+            ids = slots[segment.seen_slots()]
             seen, past = cache.pasts.get(segment.key_start, (0, {})) if cache else (0, {})
             output = self._run(ids[seen:], -int(from_end[0]), use_cache=cache is not None, **past)
             logits.append(output.logits[0, from_end].float())
@@ -118,8 +127,9 @@ class ForeignNetwork(Network):
         assert batch.targets is not None and not recompute
         return F.cross_entropy(self(batch)[0], batch.targets, reduction="sum")
 
-    def new_cache(self, slots: int) -> _Cache:
-        return _Cache(torch.empty(slots, dtype=torch.long), {})
+    def new_cache(self) -> _Cache:
+        layers = getattr(self.inner.config.get_text_config(), "num_hidden_layers", 1)
+        return _Cache(layers * 2 * self.embedding.matrix[0].nbytes)  # at most
 
     def grow(self, vocabulary: int) -> None:
         with _quiet():

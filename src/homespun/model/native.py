@@ -12,10 +12,11 @@ from homespun.formats.checkpoint import write_checkpoint
 from homespun.formats.files import write_json
 from homespun.model.batch import Batch
 from homespun.model.build import build_decoder, build_head, stored_tensors
-from homespun.model.decoder import Cache
+from homespun.model.cache import KeyValueCache
 from homespun.model.families import Family
 from homespun.model.network import Network, Site, with_mean_rows
 from homespun.model.weights import Weights
+from homespun.ops.cpu.processor import NATIVE_FP16
 from homespun.ops.layers import LowRank, TokenTable, frozen
 from homespun.ops.reference import Ops
 
@@ -48,8 +49,9 @@ class NativeNetwork(Network):
             for layer, name, linear in self.decoder.linears()
         ]
 
-    def forward(self, batch: Batch, cache: Cache | None = None) -> tuple[Tensor, Cache | None]:
-        hidden, cache = self.decoder(self.embed(batch.ids), batch, cache)
+    def forward(self, batch: Batch, cache: KeyValueCache | None = None) -> tuple[Tensor, KeyValueCache | None]:
+        x = self.embed(batch.ids)
+        hidden = cache.hidden_states(x, batch, self.guest) if cache else self.decoder(x, batch)[0]
         return self.decoder.head(hidden) if len(hidden) else torch.empty(0, self.vocabulary), cache
 
     def loss(self, batch: Batch, recompute: float = 0) -> Tensor:
@@ -57,8 +59,9 @@ class NativeNetwork(Network):
         hidden, _ = self.decoder(self.embed(batch.ids), batch, recompute=recompute)
         return self.decoder.ops.score(hidden, self.decoder.head, batch.targets)
 
-    def new_cache(self, slots: int) -> Cache:
-        return self.decoder.new_cache(slots)
+    def new_cache(self) -> KeyValueCache:
+        coarse = self.weights.arithmetic and self.weights.arithmetic.precision == "int8"  # far more so than fp16
+        return KeyValueCache(self.decoder, torch.float16 if coarse and NATIVE_FP16 else torch.float32)
 
     def grow(self, vocabulary: int) -> None:
         bias = self.decoder.head.bias
@@ -74,6 +77,8 @@ class NativeNetwork(Network):
     def _replace_head(self, table: TokenTable, bias: Tensor | None) -> None:
         self.decoder.head = build_head(table, self.vocabulary, bias)
         self.weights.adopt("head", self.decoder.head)
+        if self.weights.arithmetic:
+            self.weights.convert("head", backward=False)
 
     def merge(self) -> None:
         def merged(read: Callable[[], Tensor], lora: LowRank) -> Tensor:

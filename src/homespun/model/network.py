@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,17 +23,36 @@ class Site(NamedTuple):
     read: Callable[[], Tensor]  # its matrix, [outputs, inputs]
 
 
+class Cache(ABC):
+    """What earlier tokens left for later ones, in numbered slots. It starts with none."""
+
+    slot_bytes: int
+
+    @abstractmethod
+    def resize(self, slots: int, used: int) -> None:
+        """Keeps what the first `used` slots hold. Both numbers are whole groups."""
+
+    @abstractmethod
+    def copy(self, source: int, target: int, count: int) -> None:
+        """Both runs of slots start a group, and they may overlap."""
+
+    def forget(self, start: int) -> None:  # noqa: B027
+        """The sequence whose own slots begin here is over."""
+
+
 class Network(nn.Module, ABC):
     vocabulary: int
     context_length: int
     embedding_scale: float
     table_names: tuple[str, str]  # of the embedding and the head, as Transformers has them
     product_type: torch.dtype  # where Transformers runs it
+    reuses_slots: bool = True  # a sequence can go on from any slots that another one filled
     transposed: bool = False  # Transformers keeps its linear layers as [inputs, outputs]
 
     def __init__(self) -> None:
         super().__init__()
         self.soft_prompt: nn.Parameter | None = None  # [rows, width], scaled like embedded tokens
+        self.guest: Hashable = None  # the adapter that is on for the time being, in place of its own
 
     @property
     @abstractmethod
@@ -52,7 +71,7 @@ class Network(nn.Module, ABC):
         """The summed cross-entropy of the batch's targets. `recompute` is a share of the layers."""
 
     @abstractmethod
-    def new_cache(self, slots: int) -> Any: ...
+    def new_cache(self) -> Cache: ...
 
     @abstractmethod
     def grow(self, vocabulary: int) -> None:

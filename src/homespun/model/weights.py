@@ -1,6 +1,6 @@
 """Puts a decoder's matrices into the arithmetic that was chosen for them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import cast
@@ -55,12 +55,19 @@ class Weights:
     def unfit_for_int8(self) -> frozenset[str]:
         return frozenset(name for name, source in self.sources.items() if not fits(*source.shape))
 
-    def use(self, arithmetic: Arithmetic, backward: bool, callbacks: Callbacks = QUIET) -> None:
-        self._check_room(arithmetic, backward)
+    def use(
+        self, arithmetic: Arithmetic, backward: bool, callbacks: Callbacks = QUIET, ready: Mapping[str, Weight] = {}
+    ) -> None:
+        """`ready` are matrices that have been converted already."""
+        if not ready:
+            self._check_room(arithmetic, backward)
         self.arithmetic = arithmetic
         for name in track(list(reversed(self.holders)), "Loading", callbacks):  # the head is largest, so it goes first
-            self._convert(name, backward)
-            memory.release()
+            if name in ready:
+                self.holders[name].weight = ready[name]
+            else:
+                self.convert(name, backward)
+                memory.release()
 
     def _check_room(self, arithmetic: Arithmetic, backward: bool) -> None:
         if self.arithmetic or self.sources["head"].master() is not None:  # the weights are in memory already
@@ -71,19 +78,19 @@ class Weights:
         require_memory(needed, f"In {arithmetic.precision} the weights need", f"{mend} a smaller model.")
 
     def refresh(self) -> None:
-        """After an update, so that what multiplies follows what is trained."""
+        """After an update, so that what multiplies follows what is trained. In fp32 they are one tensor."""
         for name, source in self.sources.items():
-            if source.master() is not None:
-                self._convert(name, backward=True)
+            if source.master() is not None and self.arithmetic and self.arithmetic.precision_of(name) != "fp32":
+                self.convert(name, backward=True)
                 memory.release()
 
-    def _convert(self, name: str, backward: bool) -> None:
+    def convert(self, name: str, backward: bool) -> None:
         assert self.arithmetic
         holder, source, precision = self.holders[name], self.sources[name], self.arithmetic.precision_of(name)
         holder.weight = source  # frees what it replaces before more is allocated
         if precision == "int8":
             calibration = self.arithmetic.calibrations[name]
-            holder.weight = Int8Weight(source.read(), calibration, backward, centred=name == "head")
+            holder.weight = Int8Weight.of(source.read(), calibration, backward, centred=name == "head")
         else:
             holder.weight = FloatWeight(source.read().to(FLOAT_TYPES[precision]))
         holder.weight.master = source.master

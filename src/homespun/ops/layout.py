@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+GROUP = 16  # slots of a cache
+
 
 class Segment(NamedTuple):
     """Consecutive tokens of one sequence.
@@ -32,6 +34,11 @@ class Segment(NamedTuple):
         length = self.prefix_stop - self.prefix_start + self.key_stop - self.key_start
         return range(length - (self.stop - self.start), length)
 
+    def seen_slots(self) -> Tensor:
+        """Those of every position up to its last."""
+        prefix = torch.arange(self.prefix_start, self.prefix_stop)
+        return torch.cat([prefix, torch.arange(self.key_start, self.key_stop)])
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -53,10 +60,22 @@ class Layout:
 
 
 class LayerCache(NamedTuple):
-    """One layer's rotated keys and its values, each [key/value heads, slots, head size]."""
+    """One layer's rotated keys and its values, in fp32 or fp16.
 
-    keys: Tensor
-    values: Tensor
+    Slots come in groups of 16, and each run of slots that a `Segment` names starts a group. A prefix also ends one.
+    """
+
+    keys: Tensor  # [key/value heads, groups, head size, 16]
+    values: Tensor  # [key/value heads, groups, 16, head size]
+
+    def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Both are [key/value heads, tokens, head size]."""
+        for stored, new in ((self.keys.mT, keys), (self.values, values)):
+            stored[:, slots // GROUP, slots % GROUP] = new.to(stored.dtype)
+
+    def read(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = (stored[:, slots // GROUP, slots % GROUP].float() for stored in (self.keys.mT, self.values))
+        return keys, values
 
 
 class Rotation(NamedTuple):

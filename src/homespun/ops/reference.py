@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from homespun.ops.layers import Head, Linear, Nonlinearity, Norm
-from homespun.ops.layout import Attention, LayerCache, Layout, Rotation, Segment
+from homespun.ops.layout import Attention, LayerCache, Layout, Rotation
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -23,10 +23,17 @@ SCORED_AT_ONCE = 128  # tokens whose logits exist at one time
 class Ops:
     """Tensors are fp32 and hold one token a row. A subclass overrides what it can do faster."""
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm, onto: Tensor | None = None) -> Tensor:
         if norm.centred:
-            return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
-        return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+            y = F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+        else:
+            y = F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+        return y if onto is None else onto + y
+
+    def norm_heads(self, qkv: Tensor, shape: Attention, query_norm: Norm, key_norm: Norm) -> Tensor:
+        by_head = qkv.unflatten(1, (-1, shape.head_size))
+        queries, keys, values = by_head.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        return torch.cat([self.norm(queries, query_norm), self.norm(keys, key_norm), values], dim=1).flatten(1)
 
     def activate(self, x: Tensor, nonlinearity: Nonlinearity) -> Tensor:
         function = ACTIVATIONS[nonlinearity.function]
@@ -64,9 +71,12 @@ class Ops:
         if rotation is not None:
             queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
         if cache is not None:
-            cache.keys[:, layout.slots], cache.values[:, layout.slots] = keys, values
-            keys, values = cache
-        mixed = [_attend_segment(queries, keys, values, shape, segment) for segment in layout.segments]
+            cache.write(layout.slots, keys, values)
+        mixed = []
+        for segment in layout.segments:
+            seen = segment.seen_slots()
+            its_keys, its_values = cache.read(seen) if cache else (keys[:, seen], values[:, seen])
+            mixed.append(_attend_segment(queries[:, segment.start : segment.stop], its_keys, its_values, shape))
         return torch.cat(mixed, dim=1).transpose(0, 1).flatten(1), cache
 
     def score(self, hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
@@ -86,17 +96,13 @@ def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
 
-def _attend_segment(queries: Tensor, keys: Tensor, values: Tensor, shape: Attention, segment: Segment) -> Tensor:
-    seen = [*range(segment.prefix_start, segment.prefix_stop), *range(segment.key_start, segment.key_stop)]
-    distance = torch.tensor(segment.positions)[:, None] - torch.arange(len(seen))
-    mask = (distance >= 0) & (distance < (shape.window or len(seen)))
+def _attend_segment(queries: Tensor, keys: Tensor, values: Tensor, shape: Attention) -> Tensor:
+    """The queries belong to the last of the keys."""
+    positions = torch.arange(keys.shape[1])
+    distance = positions[len(positions) - queries.shape[1] :, None] - positions
+    mask = (distance >= 0) & (distance < (shape.window or len(positions)))
     if shape.slopes:
         mask = (-torch.tensor(shape.slopes)[:, None, None] * distance).masked_fill(~mask, -torch.inf)
     return F.scaled_dot_product_attention(
-        queries[None, :, segment.start : segment.stop],
-        keys[None, :, seen],
-        values[None, :, seen],
-        attn_mask=mask.to(queries.device),
-        scale=shape.scale,
-        enable_gqa=True,
+        queries[None], keys[None], values[None], attn_mask=mask.to(queries.device), scale=shape.scale, enable_gqa=True
     )[0]

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from homespun.errors import DataError
-from homespun.text.template import ChatTemplate, Message
+from homespun.text.template import ChatTemplate, Message, Tools
 from homespun.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -17,7 +18,11 @@ class Prompting:
     system: str | None = None
     wraps: bool = True  # False after training on plain text: a prompt is then the start of a text
 
-    def encode(self, prompt: Prompt, raw: bool = False) -> list[int]:
+    @cached_property
+    def chat_template(self) -> ChatTemplate:
+        return self.template or ChatTemplate.choose("plain", self.tokenizer)
+
+    def encode(self, prompt: Prompt, raw: bool = False, tools: Tools = None) -> list[int]:
         """Text becomes a user's turn, unless `raw`. Token ids stay as they are."""
         if isinstance(prompt, str):
             check_unicode(prompt)
@@ -26,8 +31,9 @@ class Prompting:
             prompt = [{"role": "user", "content": prompt}]
         if not (messages := [item for item in prompt if isinstance(item, dict)]):
             return [int(item) for item in prompt if not isinstance(item, dict)]
-        template = self.template or ChatTemplate.choose("plain", self.tokenizer)
-        text = template.render(*template.adapt(messages, None, self.system), to_answer=True)
+        template = self.chat_template
+        text = template.render(*template.adapt(messages, tools, self.system), to_answer=True)
+        check_unicode(text)
         return self.tokenizer.encode(text, opening=False)
 
 

@@ -109,6 +109,13 @@ class ChatTemplate:
         tokens = (added[index].content for index in self._tokenizer.encode(after, opening=False) if index in added)
         return next((token for token in tokens if token.strip()), None)
 
+    @cached_property
+    def call_opening(self) -> str:
+        """What an answer that calls a tool has before the call's JSON, such as <tool_call>."""
+        messages, _ = self.adapt([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}], None, None)
+        asked, answered = self.render([_QUESTION], to_answer=True), self.render(messages).partition(_MARK)[0]
+        return answered.removeprefix(asked).rpartition("{")[0] if answered.startswith(asked) else ""
+
     def last_question(self, prompt: str) -> str:
         """The user's last words in a rendered prompt, as far as they can be told from the template's own."""
         before, _, after = self.render([{"role": "user", "content": _MARK}], to_answer=True).partition(_MARK)

@@ -156,7 +156,14 @@ class TextStream:
         return "".join(map(self.add, tokens)) + self.rest()
 
     def rest(self) -> str:
-        return self._tokenizer.decode(self._shown + self._held)[len(self._tokenizer.decode(self._shown)) :]
+        return self._after_shown(self._held)
+
+    def spelling(self, token: int) -> str:
+        """The text that this token would add on its own."""
+        return self._after_shown([token])
+
+    def _after_shown(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(self._shown + tokens)[len(self._tokenizer.decode(self._shown)) :]
 
 
 def _optional_json(path: Path) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from homespun.callbacks import Callbacks, track
 from homespun.data.examples import Examples
 from homespun.data.packing import micro_batches
 from homespun.data.samples import Example
-from homespun.loading.precision import arithmetic_for
+from homespun.loading.precision import SMALLEST_MODEL, arithmetic_for
 from homespun.model.batch import Batch
 from homespun.model.native import NativeNetwork
 from homespun.model.network import Network
@@ -26,7 +26,6 @@ AIMED_AT = 0.994  # when matrices are moved to fp32
 # A model that starts below the first cosine magnifies small errors now and then, and needs a wider margin.
 FRAGILE, AIMED_AT_IF_FRAGILE = 0.95, 0.999
 MOST_IN_FP32 = 0.8  # the share of weights beyond which nothing is gained
-SMALLEST_MODEL = 5_000_000  # weights; with fewer, the products are not where time goes
 CHECK_TOKENS, MORE_TOKENS, CALIBRATION_TOKENS, CROP = 256, 768, 384, 128
 MOST_COMPARED = 10_000_000  # of the weights in full tuning
 CHECK_EVERY = 150_000  # tokens

@@ -1,4 +1,4 @@
-"""Attention over packed segments, forward and backward, in memory that is linear in their length.
+"""Attention for training: over packed segments, forward and backward, in memory linear in their length.
 
 A block is up to 48 queries that share a key/value head: consecutive tokens, each with all heads of its group.
 Scores are laid out [keys, queries], so softmax runs down whole vectors and keys are read where they lie.
@@ -16,11 +16,12 @@ from homespun.ops.cpu.memory import NO_MATRIX, as_array, empty
 from homespun.ops.cpu.processor import LANES
 from homespun.ops.cpu.simd import Pointer, at, exp, fill, if_less, load, maximum, store, total
 from homespun.ops.cpu.tiles import multiply, transpose_8x8
-from homespun.ops.layout import Attention, LayerCache, Layout, Rotation
+from homespun.ops.layout import Attention, Layout, Rotation
 
 BLOCK = 48  # queries
 CHUNK = 96  # keys that a block looks at in one go
-_HIDDEN = -1e30  # the score of a key that may not be seen
+NO_WINDOW = 2**24
+HIDDEN = -1e30  # the score of a key that may not be seen
 
 
 class _Job(NamedTuple):
@@ -48,17 +49,10 @@ class _Block(NamedTuple):
 
 class Attend(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        qkv: Tensor,
-        shape: Attention,
-        layout: Layout,
-        rotation: Rotation | None,
-        cache: LayerCache | None,
-    ) -> Tensor:
+    def forward(ctx: Any, qkv: Tensor, shape: Attention, layout: Layout, rotation: Rotation | None) -> Tensor:
         widths = shape.heads * shape.head_size, shape.heads
         mixed, log_totals = (torch.from_numpy(empty(len(qkv), width)) for width in widths)
-        _forward(_prepare(qkv, mixed, log_totals, shape, layout, rotation, cache), _scratch(shape))
+        _forward(_prepare(qkv, mixed, log_totals, shape, layout, rotation), _scratch(shape))
         ctx.arguments = shape, layout, rotation
         ctx.save_for_backward(qkv, mixed, log_totals)
         return mixed
@@ -66,25 +60,24 @@ class Attend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_mixed: Tensor) -> tuple[Tensor | None, ...]:
         (qkv, mixed, log_totals), (shape, layout, rotation) = ctx.saved_tensors, ctx.arguments
-        job = _prepare(qkv, mixed, log_totals, shape, layout, rotation, None)
+        job = _prepare(qkv, mixed, log_totals, shape, layout, rotation)
         # Threads that share a head each sum into their own copy, so the result does not depend on timing.
         copies = torch.get_num_threads() // math.gcd(torch.get_num_threads(), shape.kv_heads)
         d_qkv, d_cache = empty(*job.qkv.shape), _by_slot(len(qkv), shape, copies)
         _backward(job, as_array(d_mixed).reshape(job.mixed.shape), d_qkv, d_cache, _scratch(shape))
         _collect_keys(job, d_cache, d_qkv)
-        return torch.from_numpy(d_qkv.reshape(len(qkv), -1)), None, None, None, None
+        return torch.from_numpy(d_qkv.reshape(len(qkv), -1)), None, None, None
 
 
 def _prepare(
-    qkv: Tensor, mixed: Tensor, log_totals: Tensor,
-    shape: Attention, layout: Layout, rotation: Rotation | None, cache: LayerCache | None,
-) -> _Job:  # fmt: skip
+    qkv: Tensor, mixed: Tensor, log_totals: Tensor, shape: Attention, layout: Layout, rotation: Rotation | None
+) -> _Job:
     """Rotates the keys and puts them, with the values, in their slots."""
-    keys, values = (part.numpy() for part in cache) if cache else _by_slot(len(qkv), shape, 1)[0]
+    keys, values = _by_slot(len(qkv), shape, 1)[0]
     cos, sin = map(as_array, rotation) if rotation else (NO_MATRIX, NO_MATRIX)
     by_head, mixed_by_head = (as_array(part).reshape(len(qkv), -1, shape.head_size) for part in (qkv, mixed))
     arrays = by_head, cos, sin, keys, values, layout.table, mixed_by_head, as_array(log_totals)
-    job = _Job(*arrays, np.array(shape.slopes, np.float32), float(shape.scale), shape.window or 2**24)
+    job = _Job(*arrays, np.array(shape.slopes, np.float32), float(shape.scale), shape.window or NO_WINDOW)
     _place_keys(job, layout.slots.numpy())
     return job
 
@@ -100,7 +93,7 @@ def _scratch(shape: Attention) -> np.ndarray:
 
 
 @routine
-def _turn(source: Pointer, target: Pointer, job: _Job, token: int, direction: float, gain: float) -> None:
+def copy_rotated(source: Pointer, target: Pointer, job: Any, token: int, direction: float, gain: float) -> None:
     """Copies one head, times `gain`, rotated forward (direction 1) or back (-1)."""
     half, size = job.cos.shape[1], job.qkv.shape[2]
     cos, sin = at(job.cos, token), at(job.sin, token)
@@ -149,7 +142,7 @@ def _load_queries(job: _Job, block: _Block, queries: Pointer, transposed: Pointe
         positions[row] = slopes[row] = 0
     for row in range(block.rows):
         token, head = _query(block, row)
-        _turn(at(job.qkv, token, head), queries + row * size, job, token, 1.0, job.scale)
+        copy_rotated(at(job.qkv, token, head), queries + row * size, job, token, 1.0, job.scale)
         positions[row] = block.position + token - block.start
         slopes[row] = at(job.slopes, head)[0] if len(job.slopes) else 0
     _transpose(queries, block.rows, size, transposed)
@@ -181,8 +174,8 @@ def _hide(job: _Job, block: _Block, scores: Pointer, positions: Pointer, first_k
         if key > earliest or key + job.window <= latest:
             for j in range(0, block.rows, LANES):
                 here, queries_at = scores + ((key - first_key) * BLOCK + j), load(positions + j)
-                within = if_less(queries_at, key + job.window, load(here), _HIDDEN)
-                store(here, if_less(queries_at, key, _HIDDEN, within))
+                within = if_less(queries_at, key + job.window, load(here), HIDDEN)
+                store(here, if_less(queries_at, key, HIDDEN, within))
 
 
 @routine
@@ -192,7 +185,7 @@ def _forward_block(job: _Job, segment: Pointer, block: _Block, scratch: np.ndarr
     peaks, totals, fades = at(scratch, 4), at(scratch, 5), at(scratch, 6)
     _load_queries(job, block, mixed, queries, positions)
     for row in range(columns):
-        peaks[row], totals[row] = _HIDDEN / 2, 0
+        peaks[row], totals[row] = HIDDEN / 2, 0
 
     position, stop = _visible_positions(job, block)
     begun = False
@@ -281,7 +274,7 @@ def _backward_block(
 
     for row in range(rows):
         token, head = _query(block, row)
-        _turn(d_queries + row * size, at(d_qkv, token, head), job, token, -1.0, job.scale)
+        copy_rotated(d_queries + row * size, at(d_qkv, token, head), job, token, -1.0, job.scale)
 
 
 @kernel
@@ -289,7 +282,7 @@ def _place_keys(thread: int, threads: int, job: _Job, slots: np.ndarray) -> None
     (kv_heads, _, size), heads = job.keys.shape, job.mixed.shape[1]
     for token in share(len(slots), thread, threads):
         for head in range(kv_heads):
-            _turn(at(job.qkv, token, heads + head), at(job.keys, head, slots[token]), job, token, 1.0, 1.0)
+            copy_rotated(at(job.qkv, token, heads + head), at(job.keys, head, slots[token]), job, token, 1.0, 1.0)
             for k in range(0, size, LANES):
                 store(
                     at(job.values, head, slots[token], k),
@@ -347,4 +340,4 @@ def _collect_keys(thread: int, threads: int, job: _Job, d_cache: np.ndarray, d_q
                     sums += load(at(d_cache, copy, head // kv_heads, head % kv_heads, token, k))
                 store(target + k, sums)
             if head < kv_heads:
-                _turn(target, target, job, token, -1.0, 1.0)
+                copy_rotated(target, target, job, token, -1.0, 1.0)

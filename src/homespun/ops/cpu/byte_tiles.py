@@ -14,12 +14,14 @@ That is exact, because `quantize` keeps both sides within LANE_NORM and PAIR_SUM
 (Cauchy-Schwarz), and wrapping around on the way there does no harm.
 """
 
+from collections.abc import Callable
+
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from homespun.ops.cpu.jit import inline, instruction
-from homespun.ops.cpu.processor import BYTE_PRODUCT, LANES, PANEL, REGISTER_BITS, ROWS
+from homespun.ops.cpu.processor import BYTE_PRODUCT, HEIGHTS, LANES, PANEL, REGISTER_BITS, ROWS
 from homespun.ops.cpu.simd import (
     FLOATS,
     I8,
@@ -43,7 +45,7 @@ from homespun.ops.cpu.simd import (
 from homespun.ops.cpu.tiles import tile
 
 RUN = 64
-PREFETCHED = 128  # bytes in each run
+LINE = 64  # bytes in a cache line
 PAIRED = BYTE_PRODUCT == "pairs"
 WEIGHT_OFFSET = 128 if BYTE_PRODUCT in ("pairs", "vnni") else 0
 LANE_NORM = 181.0  # the longest that a lane's 32 values may be as a vector: 181 * 181 < 2 ** 15
@@ -92,47 +94,65 @@ def _in_order(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], side_effect=True)
 
 
-@instruction(_sums(_sums, byte_pointer, byte_pointer))
-def _add_group(builder: ir.IRBuilder, sums: ir.Value, activations: ir.Value, weights: ir.Value) -> ir.Value:
-    columns = [read(builder, weights, _BYTES, vector * _BYTES.count) for vector in range(_VECTORS)]
-    for row in range(ROWS):
-        group = builder.bitcast(spread(builder, read(builder, activations, I32, row * RUN), _OUTPUTS), _BYTES)
-        for index, column in enumerate(columns, row * _VECTORS):
-            added = _dot(builder, builder.extract_value(sums, index), column, group)
-            sums = builder.insert_value(sums, _in_order(builder, added), index)
-    return sums
+def _byte_product(height: int) -> Callable[..., None]:
+    """`add_byte_product` for the first `height` rows of a tile."""
+
+    @instruction(_sums(_sums, byte_pointer, byte_pointer))
+    def add_group(builder: ir.IRBuilder, sums: ir.Value, activations: ir.Value, weights: ir.Value) -> ir.Value:
+        columns = [read(builder, weights, _BYTES, vector * _BYTES.count) for vector in range(_VECTORS)]
+        for row in range(height):
+            group = builder.bitcast(spread(builder, read(builder, activations, I32, row * RUN), _OUTPUTS), _BYTES)
+            for index, column in enumerate(columns, row * _VECTORS):
+                added = _dot(builder, builder.extract_value(sums, index), column, group)
+                sums = builder.insert_value(sums, _in_order(builder, added), index)
+        return sums
+
+    @instruction(types.void(int_pointer, _sums))
+    def settle(builder: ir.IRBuilder, totals: ir.Value, sums: ir.Value) -> None:
+        for index in range(height * _VECTORS):
+            before = read(builder, totals, _INTS, index * _OUTPUTS)
+            after = builder.add(before, _widen(builder, builder.extract_value(sums, index)))
+            write(builder, totals, after, index * _OUTPUTS)
+
+    def add_product(
+        totals: Pointer, activations: Pointer, starts: Pointer, weights: Pointer, runs: int, ahead: Pointer, lines: int
+    ) -> None:
+        sums = _begin(starts)
+        for run in range(runs):
+            for line in range(run * lines, (run + 1) * lines, 2):
+                prefetch(ahead + line * LINE)
+                prefetch(ahead + (line + 1) * LINE)
+            if PAIRED:
+                sums = _begin(starts + run * ROWS)
+            x, w = activations + run * ROWS * RUN, weights + run * PANEL * RUN
+            for group in range(RUN // 4):
+                sums = add_group(sums, x + group * 4, w + group * 4 * PANEL)
+            if PAIRED:
+                settle(totals, sums)
+        if not PAIRED:
+            settle(totals, sums)
+
+    add_product.__qualname__ += str(height)  # compiled code goes by name
+    return inline(add_product)
 
 
-@instruction(types.void(int_pointer, _sums))
-def _settle(builder: ir.IRBuilder, totals: ir.Value, sums: ir.Value) -> None:
-    for index in range(ROWS * _VECTORS):
-        before = read(builder, totals, _INTS, index * _OUTPUTS)
-        write(
-            builder,
-            totals,
-            builder.add(before, _widen(builder, builder.extract_value(sums, index))),
-            index * _OUTPUTS,
-        )
+_one_row, _third, _two_thirds, _whole = map(_byte_product, HEIGHTS)
 
 
 @inline
 def add_byte_product(
-    totals: Pointer, activations: Pointer, starts: Pointer, weights: Pointer, runs: int, upcoming: Pointer
-) -> None:
-    """totals[ROWS, PANEL] += activations weights'. Meanwhile it prefetches from `upcoming` on."""
-    sums = _begin(starts)
-    for run in range(runs):
-        prefetch(upcoming + run * PREFETCHED)
-        prefetch(upcoming + (run * PREFETCHED + 64))
-        if PAIRED:
-            sums = _begin(starts + run * ROWS)
-        x, w = activations + run * ROWS * RUN, weights + run * PANEL * RUN
-        for group in range(RUN // 4):
-            sums = _add_group(sums, x + group * 4, w + group * 4 * PANEL)
-        if PAIRED:
-            _settle(totals, sums)
-    if not PAIRED:
-        _settle(totals, sums)
+    height: int, totals: Pointer, activations: Pointer, starts: Pointer, weights: Pointer,
+    runs: int, ahead: Pointer, lines: int,
+) -> None:  # fmt: skip
+    """totals[height, PANEL] += activations weights'. In each run it prefetches some `lines` more from `ahead` on."""
+    if height > HEIGHTS[2]:
+        _whole(totals, activations, starts, weights, runs, ahead, lines)
+    elif height > HEIGHTS[1]:
+        _two_thirds(totals, activations, starts, weights, runs, ahead, lines)
+    elif height > HEIGHTS[0]:
+        _third(totals, activations, starts, weights, runs, ahead, lines)
+    else:
+        _one_row(totals, activations, starts, weights, runs, ahead, lines)
 
 
 @instruction(tile(tile, int_pointer, float_pointer, floats))

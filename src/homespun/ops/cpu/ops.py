@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from homespun.ops.cpu.attention import Attend
+from homespun.ops.cpu.cached_attention import attend_cached, scratch_for
+from homespun.ops.cpu.memory import as_array, empty
 from homespun.ops.cpu.processor import LANES
 from homespun.ops.cpu.project import Project
 from homespun.ops.cpu.score import LIKELIEST, Score
@@ -16,13 +18,16 @@ def fits(*sizes: int) -> bool:
     return all(size % LANES == 0 for size in sizes)
 
 
+def linear_fits(linear: Linear) -> bool:
+    return fits(*linear.weight.shape, *(edge for span in (linear.lora.spans if linear.lora else ()) for edge in span))
+
+
 class CpuOps(Ops):
     def project(
         self, x: Tensor, linear: Linear, first: Norm | Nonlinearity | None = None, onto: Tensor | None = None
     ) -> Tensor:
         lora = linear.lora
-        edges = [edge for span in lora.spans for edge in span] if lora else []
-        if not (len(x) and fits(*linear.weight.shape, *edges)):
+        if not (len(x) and linear_fits(linear)):
             return super().project(x, linear, first, onto)
         if isinstance(first, Norm) and first.weight.requires_grad:
             x, first = self.norm(x, first), None
@@ -39,7 +44,11 @@ class CpuOps(Ops):
     ) -> tuple[Tensor, LayerCache | None]:
         if not fits(shape.head_size):
             return super().attend(qkv, shape, layout, rotation, cache)
-        return Attend.apply(qkv, shape, layout, rotation, cache), cache
+        if cache is None:
+            return Attend.apply(qkv, shape, layout, rotation), None
+        mixed = empty(len(qkv), shape.heads * shape.head_size)
+        attend_cached(as_array(qkv), shape, layout.table, rotation, cache, mixed, scratch_for(shape, cache))
+        return torch.from_numpy(mixed), cache
 
     def score(self, hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
         if head.vocabulary <= LIKELIEST:

@@ -47,4 +47,4 @@ def _random(rows: int, columns: int) -> torch.Tensor:
 
 def _int8(matrix: torch.Tensor) -> Int8Weight:
     zeros = torch.zeros(matrix.shape[1])
-    return Int8Weight(matrix, Calibration(zeros, zeros, zeros + 1), backward=False)
+    return Int8Weight.of(matrix, Calibration(zeros, zeros, zeros + 1), backward=False)

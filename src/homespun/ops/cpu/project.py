@@ -18,7 +18,7 @@ from homespun.ops.cpu.tiles import transpose_8x8
 from homespun.ops.layers import Linear, LowRank, Nonlinearity, Norm, Weight
 
 
-class _Factor(NamedTuple):
+class Factor(NamedTuple):
     """One of LoRA's factors as the kernels want it, with the rank padded to sixteens."""
 
     matrix: np.ndarray  # [channels, depth]
@@ -46,11 +46,11 @@ def _transpose_tiles(thread: int, threads: int, matrix: np.ndarray, by_tile: np.
                 transpose_8x8(at(matrix, tile * LANES + row, k), depth, at(by_tile, tile, k, row), LANES)
 
 
-def _factors(lora: LowRank, down: Tensor, up: Tensor) -> tuple[_Factor, _Factor]:
+def lora_factors(lora: LowRank, down: Tensor, up: Tensor) -> tuple[Factor, Factor]:
     if spare := -up.shape[1] % LANES:
         down, up = (torch.nn.functional.pad(factor, (0, spare)) for factor in (down, up))
     inputs, _, depth = down.shape
-    return _Factor(as_array(down).reshape(inputs, -1), _blocks(((0, inputs),), 0)), _Factor(
+    return Factor(as_array(down).reshape(inputs, -1), _blocks(((0, inputs),), 0)), Factor(
         as_array(up), _blocks(lora.spans, depth)
     )
 
@@ -65,7 +65,7 @@ def _product(weight: Weight, back: bool, x: np.ndarray, stage: Stage, thin: Thin
     if isinstance(weight, Int8Weight):
         matrix = weight.back if back else weight.ahead
         assert matrix is not None
-        return matrix.multiply(sweep(x, stage, matrix.conditioning, thin), len(x), extras)
+        return matrix.multiply(sweep(x, stage, matrix.conditioning, thin), empty(len(x), matrix.outputs), extras)
     sweep(x, stage, thin=thin)
     product = weight.backward(torch.from_numpy(x)) if back else weight(torch.from_numpy(x))
     y = torch.from_numpy(empty(*product.shape)).copy_(product)  # it may be kept for long, so not on the heap
@@ -106,7 +106,7 @@ class Project(torch.autograd.Function):
         extras = Extras(NO_VECTOR if bias is None else as_array(bias), NO_MATRIX if onto is None else as_array(onto))
         thin, narrowed, mask = NO_THIN, None, None
         if lora:
-            ctx.factors = inward, outward = _factors(lora, down, up)
+            ctx.factors = inward, outward = lora_factors(lora, down, up)
             thin = inward.narrowing(empty(len(rows), inward.matrix.shape[1]), lora.scale)
             extras, narrowed = outward.widening(thin.narrowed, extras), torch.from_numpy(thin.narrowed)
             if (mask := lora.draw_mask(len(rows))) is not None:

@@ -10,6 +10,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from llvmlite import ir
 from numba import types
 
@@ -66,6 +67,7 @@ class Quantized(NamedTuple):
     starts: np.ndarray  # [slabs, tiles, runs, ROWS]: where the sums start, see `byte_tiles`
     scales: np.ndarray  # [slabs, tiles * ROWS]
     amounts: np.ndarray  # [tiles * ROWS]: how much of the sink each row held
+    jobs: np.ndarray  # [threads, a cache line]: counters for the product that follows, which a sweep resets
 
     @classmethod
     def empty(cls, rows: int, channels: int) -> "Quantized":
@@ -74,7 +76,8 @@ class Quantized(NamedTuple):
         shape = (slabs, tiles, runs, ROWS)
         values = empty(slabs * tiles, runs * ROWS * RUN, dtype=np.int8).reshape(*shape, RUN)
         floats = np.zeros((slabs + 1, tiles * ROWS), np.float32)
-        return cls(values, np.empty(shape, np.int32), floats[:-1], floats[-1])
+        jobs = np.empty((torch.get_num_threads(), 8), np.int64)
+        return cls(values, np.empty(shape, np.int32), floats[:-1], floats[-1], jobs)
 
 
 @instruction(types.void(float_pointer, types.intp, floats))

@@ -21,6 +21,7 @@ Floats: TypeAlias = Any
 Pointer: TypeAlias = Any
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+HALVES = ir.VectorType(ir.HalfType(), LANES)
 FLOATS, INTEGERS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
@@ -47,6 +48,7 @@ floats = Vector("floats", FLOATS)
 float_pointer = types.CPointer(types.float32)
 byte_pointer = types.CPointer(types.int8)
 int_pointer = types.CPointer(types.int32)
+half_pointer = types.CPointer(types.int16)  # to fp16, for which Numba has no type
 
 
 # Writing IR
@@ -71,6 +73,19 @@ def read(builder: ir.IRBuilder, pointer: ir.Value, kind: ir.Type, offset: int = 
 
 def write(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value, offset: int = 0) -> None:
     builder.store(value, builder.bitcast(builder.gep(pointer, [I64(offset)]), value.type.as_pointer()), align=1)
+
+
+def read_floats(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    """From fp32 or fp16."""
+    if pointer.type.pointee == F32:
+        return read(builder, pointer, FLOATS)
+    return builder.fpext(read(builder, pointer, HALVES), FLOATS)
+
+
+def _as_stored(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> ir.Value:
+    if pointer.type.pointee == F32:
+        return vector
+    return builder.bitcast(builder.fptrunc(vector, HALVES), ir.VectorType(I16, LANES))
 
 
 # Pointers
@@ -121,12 +136,6 @@ def stack_room(pointer: Any, count: int) -> Callable[[], Pointer]:
     return reserve
 
 
-@instruction(types.int64(types.CPointer(types.int64)))
-def claim(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
-    """The next number from a counter that threads share, so that a faster core takes more of the work."""
-    return builder.atomic_rmw("add", counter, I64(1), "monotonic")
-
-
 # Vectors
 
 
@@ -162,9 +171,17 @@ def load(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     return read(builder, pointer, FLOATS)
 
 
-@instruction(types.void(float_pointer, floats))
+@instruction(types.void(float_pointer, floats), types.void(half_pointer, floats))
 def store(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> None:
-    write(builder, pointer, vector)
+    write(builder, pointer, _as_stored(builder, pointer, vector))
+
+
+@instruction(types.void(float_pointer, floats), types.void(half_pointer, floats))
+def store_column(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> None:
+    """Down a matrix that is 16 wide."""
+    stored = _as_stored(builder, pointer, vector)
+    for lane in range(LANES):
+        write(builder, pointer, builder.extract_element(stored, I32(lane)), lane * LANES)
 
 
 @instruction(floats(types.CPointer(types.uint16)))

@@ -35,11 +35,12 @@ _NOTHING = Quantized.empty(0, 0)
 
 
 def sweep(
-    wide: np.ndarray, stage: Stage = NO_STAGE, how: Conditioning = UNQUANTIZED, thin: Thin = NO_THIN
-) -> Quantized:
-    quantized = _NOTHING if how is UNQUANTIZED else Quantized.empty(*wide.shape)
-    _sweep(wide, stage, how, quantized, thin)
-    return quantized
+    wide: np.ndarray, stage: Stage = NO_STAGE, how: Conditioning = UNQUANTIZED, thin: Thin = NO_THIN,
+    into: Quantized | None = None,
+) -> Quantized:  # fmt: skip
+    into = into or (_NOTHING if how is UNQUANTIZED else Quantized.empty(*wide.shape))
+    _sweep(wide, stage, how, into, thin)
+    return into
 
 
 @kernel
@@ -49,6 +50,8 @@ def _sweep(
     channels, depth = wide.shape[1], max(thin.factor.shape[1], thin.gradient.shape[2])
     for k in range(0, thin.gradient.shape[1] * depth, LANES):
         store(at(thin.gradient, thread) + k, 0)
+    if len(how.gains):
+        at(into.jobs, thread)[0] = 0
     mine = share(len(wide), thread, threads)
     for top in range(mine.start, mine.stop, BLOCK):
         rows = min(BLOCK, mine.stop - top)

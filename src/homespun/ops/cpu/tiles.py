@@ -18,7 +18,9 @@ from homespun.ops.cpu.simd import (
     call,
     float_pointer,
     floats,
+    half_pointer,
     read,
+    read_floats,
     spread,
     write,
 )
@@ -54,17 +56,11 @@ def store_tile(builder: ir.IRBuilder, first: ir.Value, stride: ir.Value, rows: i
         write(builder, pointer, builder.extract_value(sums, row))
 
 
-@instruction(tile(tile, float_pointer, types.intp, types.intp, types.intp, float_pointer))
+@instruction(*(tile(b, tile, float_pointer, *[types.intp] * 3) for b in (float_pointer, half_pointer)))
 def _add_outer(
-    builder: ir.IRBuilder,
-    sums: ir.Value,
-    a: ir.Value,
-    stride: ir.Value,
-    rows: ir.Value,
-    at: ir.Value,
-    b: ir.Value,
+    builder: ir.IRBuilder, b: ir.Value, sums: ir.Value, a: ir.Value, stride: ir.Value, rows: ir.Value, at: ir.Value
 ) -> ir.Value:
-    right = read(builder, b, FLOATS)
+    right = read_floats(builder, b)
     for row, pointer in enumerate(_row_pointers(builder, a, stride, rows)):
         left = spread(builder, builder.load(builder.gep(pointer, [at])))
         added = call(builder, "llvm.fmuladd.v16f32", FLOATS, left, right, builder.extract_value(sums, row))
@@ -94,7 +90,7 @@ def add_product(
     """sums[i, j] += a[i * a_row + k * a_step] * b[k * b_step + j], over k below depth."""
     k = 0
     while k < depth:
-        sums = _add_outer(sums, a, a_row, rows, k * a_step, b + k * b_step)
+        sums = _add_outer(b + k * b_step, sums, a, a_row, rows, k * a_step)
         k += 1
     return sums
 

@@ -1,174 +1,17 @@
-"""Every setting, with its default and its help. Flags, config files and Python arguments all end up here."""
+"""Training, and what comes before and after it."""
 
-import difflib
-import json
 import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import (
-    BeforeValidator,
-    ByteSize,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import ByteSize, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from homespun.errors import SettingsError
+from homespun.settings.base import FloatType, Fraction, Seed, Several
+from homespun.settings.inputs import DataSettings, ModelSettings
 
-Precision = Literal["auto", "int8", "bf16", "fp16", "fp32"]
-FloatType = Literal["fp32", "bf16", "fp16"]
 ExportForm = Literal["merged", "kobold", "mkultra"]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-Seed = Annotated[int, Field(ge=0, lt=2**63)]
-Several = BeforeValidator(lambda given: [given] if isinstance(given, str | Path) else given)
-
-COLUMN_SETTINGS = ("prompt_column", "prompt_format", "completion_column", "text_column")
-
-
-def _as_table(given: Any) -> Any:
-    """From flags such as n_layer=4. A value that is not JSON is text."""
-    if not isinstance(given, list | tuple | str):
-        return given
-    table = {}
-    for pair in [given] if isinstance(given, str) else given:
-        key, equals, value = str(pair).partition("=")
-        if not equals:
-            raise ValueError("Write it as KEY=VALUE")
-        try:
-            table[key] = json.loads(value)
-        except ValueError:
-            table[key] = value
-    return table
-
-
-class Settings(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
-
-    @classmethod
-    def of(cls, *layers: "Settings | dict[str, Any] | None") -> Self:
-        """Later layers win. Of other settings, only those count that were given and that this class has."""
-        values: dict[str, Any] = {}
-        for layer in filter(None, layers):
-            if isinstance(layer, Settings):
-                layer = {name: getattr(layer, name) for name in layer.model_fields_set & cls.model_fields.keys()}
-            if any(layer.get(name) is not None for name in ("epochs", "steps")):  # two ways to say one thing
-                values = {name: value for name, value in values.items() if name not in ("epochs", "steps")}
-            values |= layer
-        try:
-            return cls.model_validate(values)
-        except pydantic.ValidationError as error:
-            raise SettingsError(cls.explain(error)) from None
-
-    @classmethod
-    def explain(cls, error: pydantic.ValidationError) -> str:
-        problem = error.errors()[0]
-        reason = problem["msg"].removeprefix("Value error, ")
-        if not problem["loc"]:
-            return reason
-        name = str(problem["loc"][0])
-        if problem["type"] != "extra_forbidden":
-            return f"{flag(name)} cannot be {problem['input']!r}. {reason}."
-        if isinstance(problem["input"], dict):
-            return f"There is no section {name!r}. Settings go at the top level."
-        close = difflib.get_close_matches(name, cls.model_fields, n=1, cutoff=0.5)
-        return f"There is no setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else "")
-
-    def _only_with(self, choice: str, needed: str, *names: str) -> None:
-        for name in names:
-            if (
-                getattr(self, name) != type(self).model_fields[name].default
-                and getattr(self, choice) not in needed.split()
-            ):
-                raise ValueError(f"{flag(name)} has no effect without {flag(choice)} {needed}.")
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    """A TOML or YAML file of settings, named as in Python or as their flags."""
-    import yaml
-
-    try:
-        text = path.read_text("utf-8-sig")
-        content = yaml.safe_load(text) or {} if path.suffix.lower() in (".yaml", ".yml") else tomllib.loads(text)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        raise SettingsError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
-    if not isinstance(content, dict):
-        raise SettingsError(f"{path} should be a table of settings and their values.")
-    return {str(name).replace("-", "_"): value for name, value in content.items()}
-
-
-class HubSettings(Settings):
-    revision: str | None = None
-    """The branch, tag or commit of a hub model."""
-    token: str | None = Field(None, repr=False, exclude=True)
-    """A hub access token. By default, the one from `hf auth login` or HF_TOKEN."""
-    cache_dir: Path | None = None
-    """Where downloads are kept. By default, the hub client's own cache."""
-
-
-class ModelSettings(HubSettings):
-    adapter: str | Path | None = None
-    """A run folder, a PEFT adapter or a soft prompt file to put on the model."""
-    precision: Precision = "auto"
-    """The arithmetic of the matrix products."""
-    device: Literal["auto", "cpu"] = "auto"
-    """Where the model runs."""
-    chat_template: str | None = None
-    """In place of the model's own: plain, chatml, none, a Jinja file or Jinja text."""
-    system: str | None = None
-    """A system message for conversations that have none."""
-    tokenizer: str | Path | None = None
-    """A hub name or folder whose tokenizer takes the place of the model's own."""
-    override: Annotated[dict[str, Any], BeforeValidator(_as_table)] = {}
-    """Changes the model's config, as in n_layer=4."""
-    newlines: Literal["keep", "end-token"] | None = None
-    """end-token writes each newline as </s>, for fairseq's models. That is the default for XGLM."""
-    trust_remote_code: bool = False
-    """Run the code that comes with a model which Transformers does not know."""
-
-
-class DataSettings(Settings):
-    prompt_column: Annotated[tuple[str, ...], Several] = ()
-    """The column that holds prompts. Several are joined by a blank line."""
-    prompt_format: str | None = None
-    """Builds the prompt from columns, as in 'Table: {table} Question: {question}'."""
-    completion_column: str | None = None
-    """The column that holds answers."""
-    text_column: str | None = None
-    """The column that holds text to train on whole."""
-    lines: bool = False
-    """Each line of a text file is an example of its own."""
-    encoding: str | None = None
-    """For files that are not in UTF-8 or UTF-16, such as cp1252."""
-    fix_text: bool = False
-    """Repair mangled characters, with ftfy."""
-    split: str = "train"
-    """The split of a hub data set."""
-    subset: str | None = None
-    """The configuration of a hub data set."""
-    streaming: bool = False
-    """Read a hub data set as it arrives, without keeping the download."""
-    limit: PositiveInt | None = None
-    """Use only this many examples, from the start."""
-    max_length: Annotated[int, Field(ge=2)] | None = None
-    """The most tokens in an example. By default 2048, and 512 for running text, or the model's limit."""
-
-    @pydantic.model_validator(mode="after")
-    def _one_kind_of_column(self) -> Self:
-        if self.text_column and (self.prompt_column or self.prompt_format or self.completion_column):
-            raise ValueError("--text-column cannot be combined with prompt or completion columns.")
-        if self.prompt_column and self.prompt_format:
-            raise ValueError("Give --prompt-column or --prompt-format, not both.")
-        return self
 
 
 class _TuningData(DataSettings, ModelSettings):
@@ -292,19 +135,6 @@ class TrainSettings(_TuningData):
         if any(values.get(name) for name in ("soft_tokens", "soft_text", "soft_ids")):
             return {"method": "soft-prompt"} | values
         return {"method": "full"} | values if values.get("from_scratch") else values
-
-
-class GenerateSettings(ModelSettings):
-    raw: bool = False
-    """Continue the prompt as it is, with no chat template."""
-    max_tokens: PositiveInt = 256
-    """The most new tokens. Generation also ends where the model's context does."""
-    temperature: NonNegativeFloat = 0
-    """0 always takes the likeliest token."""
-    n: Annotated[int, Field(gt=0, le=1024)] = 1
-    """How many answers to each prompt."""
-    seed: Seed | None = None
-    """Makes sampling repeatable."""
 
 
 class EvalSettings(DataSettings, ModelSettings):

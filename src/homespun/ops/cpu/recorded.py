@@ -1,0 +1,122 @@
+"""Ops that are made of kernels alone, so that a whole pass through a model can go on a tape. It has no backward."""
+
+import weakref
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from homespun.ops.cpu.cached_attention import attend_cached, scratch_for
+from homespun.ops.cpu.elementwise import Stage, apply_to_row
+from homespun.ops.cpu.int8 import Extras, Int8Weight
+from homespun.ops.cpu.jit import kernel, share
+from homespun.ops.cpu.memory import NO_MATRIX, NO_VECTOR, as_array
+from homespun.ops.cpu.ops import linear_fits
+from homespun.ops.cpu.processor import HEIGHTS, LANES, ROWS
+from homespun.ops.cpu.project import Factor, lora_factors
+from homespun.ops.cpu.quantize import Quantized
+from homespun.ops.cpu.simd import at, load, store
+from homespun.ops.cpu.sweep import NO_STAGE, NO_THIN, sweep
+from homespun.ops.layers import Linear, LowRank, Nonlinearity, Norm
+from homespun.ops.layout import Attention, LayerCache, Layout, Rotation
+from homespun.ops.reference import Ops
+
+
+class Factors(NamedTuple):
+    """A LoRA as the kernels want it. Making it runs a kernel, so that is done before a recording."""
+
+    inward: Factor
+    outward: Extras
+
+    @classmethod
+    def of(cls, lora: LowRank) -> "Factors":
+        inward, outward = lora_factors(lora, lora.down.detach(), lora.up.detach())
+        return cls(inward, outward.widening(NO_MATRIX, Extras()))
+
+
+def can_record(linear: Linear) -> bool:
+    return isinstance(linear.weight, Int8Weight) and linear_fits(linear)
+
+
+def rows_to_record(tokens: int) -> int:
+    """As many as cost no more than `tokens` do, so that few tapes serve all batches."""
+    tiles, rest = divmod(tokens - 1, ROWS)
+    return tiles * ROWS + next(height for height in HEIGHTS if height > rest)
+
+
+class RecordedOps(Ops):
+    """For one recording of `rows` rows. The tensors that it returns are only filled when the tape plays."""
+
+    def __init__(self, rows: int, factors: dict[LowRank, Factors]) -> None:
+        self._rows, self._factors = rows, factors
+        # All layers use the same few arrays, which therefore stay in the processor's cache.
+        self._idle: defaultdict[int, list[np.ndarray]] = defaultdict(list)
+        self._quantized: dict[int, Quantized] = {}
+        self._scratch: dict[int, np.ndarray] = {}
+
+    def _room(self, width: int) -> Tensor:
+        idle = self._idle[width]
+        array = idle.pop() if idle else np.zeros((self._rows, width), np.float32)
+        tensor = torch.from_numpy(array)
+        tensor.array = array  # type: ignore[attr-defined]
+        weakref.finalize(tensor, idle.append, array).atexit = False
+        return tensor
+
+    def norm(self, x: Tensor, norm: Norm, onto: Tensor | None = None) -> Tensor:
+        y = self._room(x.shape[1])
+        _norm_rows(Stage.of(norm, _array(x)), _array(y), NO_MATRIX if onto is None else _array(onto), 1, 0, 1)
+        return y
+
+    def norm_heads(self, qkv: Tensor, shape: Attention, query_norm: Norm, key_norm: Norm) -> Tensor:
+        by_head, each = _array(qkv).reshape(-1, shape.head_size), shape.heads + 2 * shape.kv_heads
+        _norm_rows(Stage.of(query_norm, by_head), by_head, NO_MATRIX, each, 0, shape.heads)
+        _norm_rows(Stage.of(key_norm, by_head), by_head, NO_MATRIX, each, shape.heads, each - shape.kv_heads)
+        return qkv
+
+    def project(
+        self, x: Tensor, linear: Linear, first: Norm | Nonlinearity | None = None, onto: Tensor | None = None
+    ) -> Tensor:
+        assert isinstance(linear.weight, Int8Weight)
+        matrix, (outputs, inputs) = linear.weight.ahead, linear.weight.shape
+        z, stage = (x, NO_STAGE) if first is None else (self._room(inputs), Stage.of(first, _array(x)))
+        y, thin, extras = self._room(outputs), NO_THIN, Extras()
+        if linear.lora:
+            inward, outward = self._factors[linear.lora]
+            narrowed = self._room(inward.matrix.shape[1])
+            thin = inward.narrowing(_array(narrowed), linear.lora.scale)
+            extras = outward._replace(thin=thin.narrowed)
+        bias = NO_VECTOR if linear.bias is None else as_array(linear.bias)
+        extras = extras._replace(bias=bias, onto=NO_MATRIX if onto is None else _array(onto))
+        if inputs not in self._quantized:
+            self._quantized[inputs] = Quantized.empty(self._rows, inputs)
+        matrix.multiply(sweep(_array(z), stage, matrix.conditioning, thin, self._quantized[inputs]), _array(y), extras)
+        return y
+
+    def attend(
+        self, qkv: Tensor, shape: Attention, layout: Layout, rotation: Rotation | None, cache: LayerCache | None
+    ) -> tuple[Tensor, LayerCache | None]:
+        assert cache is not None
+        if shape.head_size not in self._scratch:
+            self._scratch[shape.head_size] = scratch_for(shape, cache)
+        mixed = self._room(shape.heads * shape.head_size)
+        attend_cached(_array(qkv), shape, layout.table, rotation, cache, _array(mixed), self._scratch[shape.head_size])
+        return mixed, cache
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    """Unlike `tensor.numpy()`, it does not keep the tensor alive, whose end frees the array for another."""
+    return tensor.array if hasattr(tensor, "array") else tensor.numpy()
+
+
+@kernel
+def _norm_rows(
+    thread: int, threads: int, stage: Stage, y: np.ndarray, onto: np.ndarray, period: int, first: int, stop: int
+) -> None:
+    """Of each `period` rows, only first:stop."""
+    for row in share(len(y), thread, threads):
+        if first <= row % period < stop:
+            apply_to_row(stage, row, at(y, row), y.shape[1])
+            for k in range(0, onto.shape[1], LANES):
+                store(at(y, row, k), load(at(onto, row, k)) + load(at(y, row, k)))
