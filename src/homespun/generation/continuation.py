@@ -129,6 +129,7 @@ class Continuation:
             )
         own = None if self.settings.logprobs is None else torch.from_numpy(logits).log_softmax(dim=0).numpy()
         for hook in self._hooks:
+            logits = logits.copy()  # the engine will reuse its own, and the hook may keep these
             hook.on_logits(self, torch.from_numpy(logits))
         if self.finish_reason or self.context is not context:
             return

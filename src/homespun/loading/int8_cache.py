@@ -16,11 +16,12 @@ import torch
 
 from homespun.model.weights import Arithmetic, Weights
 from homespun.ops.cpu import jit, processor
-from homespun.ops.cpu.int8 import Calibration, Int8Matrix, Int8Weight, Packed
-from homespun.ops.cpu.memory import gathered
+from homespun.ops.cpu.int8 import Calibration, Int8Matrix, Int8Weight
+from homespun.ops.cpu.int8_product import Packed
 from homespun.ops.cpu.quantize import Conditioning
 
 ENTRIES = 6
+_PARTS = {"mean", *Calibration._fields, *Conditioning._fields, *Packed._fields}
 _UNREADABLE = (OSError, ValueError, KeyError, safetensors.SafetensorError)
 
 
@@ -48,14 +49,12 @@ class Int8Cache:
         with contextlib.suppress(*_UNREADABLE), safetensors.safe_open(self._path, "np", backend="pread") as file:
             self._path.touch()
             names, kept_in_fp32 = json.loads(file.metadata()["names"])
-            sizes = sum(int(np.prod(file.get_slice(f"{name}/values").get_shape())) for name in names)
-            values = gathered((file.get_tensor(f"{name}/values") for name in names), sizes)
             weights, calibrations = {}, {}
-            for name, packed in zip(names, values, strict=True):
-                parts = {part: file.get_tensor(f"{name}/{part}") for part in _SMALL_PARTS}
+            for name in names:
+                parts = {part: file.get_tensor(f"{name}/{part}") for part in _PARTS}
                 matrix = Int8Matrix(
                     Conditioning(*map(parts.__getitem__, Conditioning._fields)),
-                    Packed(packed, *map(parts.__getitem__, Packed._fields[1:])),
+                    Packed(*map(parts.__getitem__, Packed._fields)),
                 )
                 weights[name] = Int8Weight(matrix, None, torch.tensor(parts["mean"]) if parts["mean"].size else None)
                 calibrations[name] = Calibration(*(torch.tensor(parts[part]) for part in Calibration._fields))
@@ -84,6 +83,3 @@ class Int8Cache:
                 with tempfile.TemporaryDirectory(dir=cache) as aside:
                     safetensors.numpy.save_file(arrays, Path(aside) / "entry", notes)
                     (Path(aside) / "entry").replace(self._path)
-
-
-_SMALL_PARTS = {"mean", *Calibration._fields, *Conditioning._fields, *Packed._fields[1:]}

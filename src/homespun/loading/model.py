@@ -10,12 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from homespun.callbacks import QUIET, Callbacks
-from homespun.data.packing import pack
-from homespun.data.samples import Example
 from homespun.errors import DataError, ModelError, SettingsError, TooLongError
 from homespun.formats.files import read_json, write_json
 from homespun.formats.peft import write_peft
@@ -71,6 +68,7 @@ class Model:
         with guest.active():
             guest._adapt(blueprint, callbacks)
             guest.outfit, guest._soft_length = Outfit.of(self.module), self.module.soft_length
+            self.shared.engine = None  # the head may have grown
         return guest
 
     def bare(self) -> "Model":
@@ -114,12 +112,10 @@ class Model:
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(ids)
 
-    @torch.no_grad()
     def logits(self, prompt: Prompt, raw: bool = False) -> Tensor:
         """For the token after each of the prompt's, [tokens, vocabulary]."""
-        ids = np.array([*self.encode(prompt, raw), 0])
         with self.active():
-            return self.module(pack([Example(ids, np.arange(len(ids)) > 0).after_soft_prompt(self.soft_length)]))[0]
+            return self.module.logits(self.encode(prompt, raw))
 
     def merge(self) -> None:
         """Moves the adapter into the weights."""

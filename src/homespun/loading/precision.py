@@ -11,13 +11,11 @@ from homespun.data.samples import Example
 from homespun.errors import SettingsError
 from homespun.loading.blueprint import Blueprint
 from homespun.loading.int8_cache import Int8Cache
-from homespun.model.batch import Batch
 from homespun.model.native import NativeNetwork
 from homespun.model.network import Network
 from homespun.model.weights import FLOAT_TYPES, Arithmetic
 from homespun.ops.cpu import probe
 from homespun.ops.cpu.processor import BYTE_PRODUCT
-from homespun.ops.layout import GROUP
 from homespun.settings import Precision
 from homespun.text.tokenizer import Tokenizer
 
@@ -77,7 +75,7 @@ def _use_int8(
         if only_if_close and not probe.int8_is_right():
             return False
         use(network, arithmetic_for(network, "int8", calibration), False, callbacks)
-        if is_refused(divergence := _divergence(network, pack([check]))):
+        if is_refused(divergence := _divergence(network, check)):
             cache.write(None, divergence)
             return False
         cache.write(network.weights, divergence)
@@ -86,13 +84,11 @@ def _use_int8(
     return True
 
 
-@torch.no_grad()
-def _divergence(network: NativeNetwork, batch: Batch) -> float:
-    with network.weights.exact():
-        exact = network(batch)[0].log_softmax(dim=1)
-    cache = network.new_cache()  # as generation has it, with its narrower keys and values
-    cache.resize(GROUP * -(-len(batch.ids) // GROUP), 0)
-    return torch.kl_div(network(batch, cache)[0].log_softmax(dim=1), exact, log_target=True).sum(dim=1).mean().item()
+def _divergence(network: NativeNetwork, check: Example) -> float:
+    with network.weights.exact(), torch.no_grad():
+        exact = network(pack([check]))[0].log_softmax(dim=1)
+    close = network.logits(check.ids[:-1].tolist()).log_softmax(dim=1)
+    return torch.kl_div(close, exact, log_target=True).sum(dim=1).mean().item()
 
 
 def arithmetic_for(network: Network, precision: str, sample: Sequence[Example]) -> Arithmetic:

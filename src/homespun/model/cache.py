@@ -1,6 +1,7 @@
 """Our decoder's key/value cache, and the recorded passes that read and write it."""
 
-from collections.abc import Hashable
+import itertools
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 import torch
@@ -12,30 +13,45 @@ from homespun.model.network import Cache
 from homespun.ops.cpu.jit import Tape
 from homespun.ops.cpu.memory import pages
 from homespun.ops.cpu.ops import fits
-from homespun.ops.cpu.recorded import Factors, RecordedOps, can_record, rows_to_record
+from homespun.ops.cpu.recorded import Factors, RecordedOps, can_record, can_record_head, rows_to_record
 from homespun.ops.layers import LowRank
 from homespun.ops.layout import GROUP, LayerCache, Layout, Rotation, Segment
 
 KEPT_PASSES, KEPT_ROWS = 48, 1024
+KEPT_HEAD_ROWS = 24  # a larger pass through the head holds too many logits to be kept
 
 
 class _Pass:
     """All layers on a tape, for batches of up to `rows` tokens."""
 
     def __init__(self, decoder: Decoder, layers: Layers, rows: int, factors: dict[LowRank, Factors]) -> None:
-        self._tape, self._layout = Tape(), Layout((Segment(0, 0, 0, 0),) * rows)
-        self._x, self._rotations = decoder.enter(torch.zeros(rows, decoder.spec.width), torch.zeros(rows).long())
+        self._tape, layout = Tape(), Layout((Segment(0, 0, 0, 0),) * rows)
+        x, rotations = decoder.enter(torch.zeros(rows, decoder.spec.width), torch.zeros(rows).long())
         with self._tape.recording():
-            self._y, _ = decoder.run_layers(self._x, RecordedOps(rows, factors), self._layout, self._rotations, layers)
+            self._y = decoder.run_layers(x, RecordedOps(rows, factors), layout, rotations, layers)[0].numpy()
+        self._inputs, self._table = [part.numpy() for part in (x, *itertools.chain(*rotations.values()))], layout.table
 
-    def __call__(self, x: Tensor, rotations: list[Rotation], layout: Layout) -> Tensor:
-        self._x[: len(x)] = x
-        for recorded, rotation in zip(self._rotations.values(), rotations, strict=True):
-            recorded.cos[: len(x)], recorded.sin[: len(x)] = rotation
-        self._layout.table[: len(layout.segments)] = layout.segments
-        self._layout.table[len(layout.segments) :] = 0
+    def __call__(self, x: Tensor, rotations: Iterable[Rotation], layout: Layout) -> np.ndarray:
+        for recorded, given in zip(self._inputs, [x, *itertools.chain(*rotations)], strict=True):
+            recorded[: len(given)] = given.numpy()
+        self._table[: len(layout.segments)], self._table[len(layout.segments) :] = layout.segments, 0
         self._tape.play()
         return self._y
+
+
+class _HeadPass:
+    """The final norm and the head on a tape."""
+
+    def __init__(self, decoder: Decoder, rows: int) -> None:
+        self._tape, self._x, self._head = Tape(), np.zeros((rows, decoder.spec.width), np.float32), decoder.head
+        with self._tape.recording():
+            self._results = RecordedOps(rows, {}).logits(torch.from_numpy(self._x), decoder.final_norm, self._head)
+
+    def __call__(self, x: np.ndarray) -> Tensor:
+        self._x[: len(x)] = x
+        self._tape.play()
+        hidden, logits = self._results
+        return self._head.table.correct(logits, hidden)[: len(x), : self._head.vocabulary]
 
 
 class KeyValueCache(Cache):
@@ -44,6 +60,7 @@ class KeyValueCache(Cache):
         self.slot_bytes = sum(2 * shape.kv_heads * shape.head_size for shape in decoder.spec.attention) * dtype.itemsize
         self._layers: Layers = []
         self._passes: dict[tuple[Hashable, int], _Pass] = {}
+        self._heads: dict[int, _HeadPass] = {}
         self._factors: dict[Hashable, dict[LowRank, Factors] | None] = {}  # None where no tape can do the work
 
     def resize(self, slots: int, used: int) -> None:
@@ -63,25 +80,33 @@ class KeyValueCache(Cache):
             for part in map(np.asarray, layer):
                 part[:, target : target + groups] = part[:, source : source + groups]
 
-    def hidden_states(self, x: Tensor, batch: Batch, adapter: Hashable) -> Tensor:
-        """What the decoder gives for the batch. `adapter` tells apart the LoRAs that it may have on."""
-        decoder, rows = self._decoder, rows_to_record(len(x))
+    def logits(self, x: Tensor, batch: Batch, adapter: Hashable) -> Tensor:
+        """Of the scored rows, good until the next call. `adapter` tells apart the LoRAs that may be on."""
+        decoder = self._decoder
         if adapter not in self._factors:
             self._factors[adapter] = self._prepare()
         if (factors := self._factors[adapter]) is None:
-            return decoder(x, batch, self._layers)[0]
-        if (adapter, rows) not in self._passes:
-            while self._passes and (
-                len(self._passes) >= KEPT_PASSES or sum(size for _, size in self._passes) > KEPT_ROWS
-            ):
-                del self._passes[max(self._passes, key=lambda key: key[1])]  # beside its work, recording it costs least
-            self._passes[adapter, rows] = _Pass(decoder, self._layers, rows, factors)
+            return decoder.logits(decoder(x, batch, self._layers)[0])
         x, rotations = decoder.enter(x, batch.layout.positions)
-        y = self._passes[adapter, rows](x, list(rotations.values()), batch.layout)
-        return decoder.ops.norm(y[batch.scored], decoder.final_norm)
+        y = self._pass_for(len(x), adapter, factors)(x, rotations.values(), batch.layout)[batch.scored.numpy()]
+        if not len(y):
+            return decoder.logits(torch.from_numpy(y))
+        rows = rows_to_record(len(y))
+        head = self._heads.get(rows) or _HeadPass(decoder, rows)
+        if rows <= KEPT_HEAD_ROWS:
+            self._heads[rows] = head
+        return head(y)
+
+    def _pass_for(self, tokens: int, adapter: Hashable, factors: dict[LowRank, Factors]) -> _Pass:
+        if (key := (adapter, rows_to_record(tokens))) not in self._passes:
+            while len(self._passes) >= KEPT_PASSES or sum(rows for _, rows in self._passes) > KEPT_ROWS:
+                del self._passes[max(self._passes, key=lambda key: key[1])]  # beside its work, it is cheapest to record
+            self._passes[key] = _Pass(self._decoder, self._layers, key[1], factors)
+        return self._passes[key]
 
     def _prepare(self) -> dict[LowRank, Factors] | None:
-        linears = [linear for _, _, linear in self._decoder.linears()]
-        if not (all(map(can_record, linears)) and fits(*(shape.head_size for shape in self._decoder.spec.attention))):
+        decoder, linears = self._decoder, [linear for _, _, linear in self._decoder.linears()]
+        head_sizes = (shape.head_size for shape in decoder.spec.attention)
+        if not (all(map(can_record, linears)) and can_record_head(decoder.head) and fits(*head_sizes)):
             return None
         return {linear.lora: Factors.of(linear.lora) for linear in linears if linear.lora}

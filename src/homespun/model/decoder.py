@@ -89,6 +89,9 @@ class Decoder(nn.Module):
         x, cache = self.run_layers(x, self.ops, batch.layout, rotations, cache, batch.scored, recompute)
         return self.ops.norm(x, self.final_norm), cache
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(hidden) if len(hidden) else torch.empty(0, self.head.vocabulary)
+
     def enter(self, x: Tensor, positions: Tensor) -> tuple[Tensor, dict[Rotary, Rotation]]:
         """The first layer's input, and what else the positions decide."""
         if self.spec.positions:

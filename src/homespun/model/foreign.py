@@ -110,10 +110,15 @@ class ForeignNetwork(Network):
             seen, past = cache.pasts.get(segment.key_start, (0, {})) if cache else (0, {})
             output = self._run(ids[seen:], -int(from_end[0]), use_cache=cache is not None, **past)
             logits.append(output.logits[0, from_end].float())
-            past = {name: output[name] for name in ("past_key_values", "cache_params", "state") if name in output}
+            past = self._past_in(output)
             if cache and past:
                 cache.pasts[segment.key_start] = len(ids), past
         return torch.cat(logits), cache
+
+    def _past_in(self, output: Any) -> dict[str, Any]:
+        """Models, and versions of Transformers, have several names for it."""
+        found = [name for name in ("cache", "past_key_values", "cache_params", "state") if name in output]
+        return {"cache" if "cache" in self._arguments else name: output[name] for name in found[:1]}
 
     def _run(self, ids: Tensor, last: int, **options: Any) -> Any:
         plain = self.soft_prompt is None and self.embedding.change is None

@@ -51,8 +51,7 @@ class NativeNetwork(Network):
 
     def forward(self, batch: Batch, cache: KeyValueCache | None = None) -> tuple[Tensor, KeyValueCache | None]:
         x = self.embed(batch.ids)
-        hidden = cache.hidden_states(x, batch, self.guest) if cache else self.decoder(x, batch)[0]
-        return self.decoder.head(hidden) if len(hidden) else torch.empty(0, self.vocabulary), cache
+        return cache.logits(x, batch, self.guest) if cache else self.decoder.logits(self.decoder(x, batch)[0]), cache
 
     def loss(self, batch: Batch, recompute: float = 0) -> Tensor:
         assert batch.targets is not None

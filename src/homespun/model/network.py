@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from homespun.model.batch import Batch
 from homespun.model.naming import Part
 from homespun.ops.layers import TokenTable
+from homespun.ops.layout import GROUP, Layout, Segment
 
 
 class Site(NamedTuple):
@@ -99,6 +100,14 @@ class Network(nn.Module, ABC):
     @property
     def soft_length(self) -> int:
         return 0 if self.soft_prompt is None else len(self.soft_prompt)
+
+    @torch.no_grad()
+    def logits(self, ids: Sequence[int]) -> Tensor:
+        """For the token after each of `ids`, in the very arithmetic that generation has."""
+        tokens, cache = torch.tensor([*range(-self.soft_length, 0), *ids]), self.new_cache()
+        cache.resize(-(-len(tokens) // GROUP) * GROUP, 0)
+        layout = Layout((Segment(0, len(tokens), 0, len(tokens)),))
+        return self(Batch(tokens, layout, torch.arange(self.soft_length, len(tokens))), cache)[0]
 
     def embed(self, ids: Tensor) -> Tensor:
         x = self.tables[0](ids.clamp(min=0)) * self.embedding_scale

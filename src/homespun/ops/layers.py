@@ -212,9 +212,7 @@ class Head(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         logits = self.centred_logits(hidden)[:, : self.vocabulary]
-        if self.weight.centre is None:
-            return logits
-        return logits + (hidden * self.weight.centre).sum(dim=1, keepdim=True)  # a product would round by the batch
+        return logits if self.weight.centre is None else logits + (hidden @ self.weight.centre)[:, None]
 
     def centred_logits(self, hidden: Tensor) -> Tensor:
         logits = self.table.correct(self.weight(hidden), hidden)

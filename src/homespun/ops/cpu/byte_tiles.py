@@ -45,7 +45,7 @@ from homespun.ops.cpu.simd import (
 from homespun.ops.cpu.tiles import tile
 
 RUN = 64
-LINE = 64  # bytes in a cache line
+GROUPS = RUN // 4
 PAIRED = BYTE_PRODUCT == "pairs"
 WEIGHT_OFFSET = 128 if BYTE_PRODUCT in ("pairs", "vnni") else 0
 LANE_NORM = 181.0  # the longest that a lane's 32 values may be as a vector: 181 * 181 < 2 ** 15
@@ -115,17 +115,15 @@ def _byte_product(height: int) -> Callable[..., None]:
             write(builder, totals, after, index * _OUTPUTS)
 
     def add_product(
-        totals: Pointer, activations: Pointer, starts: Pointer, weights: Pointer, runs: int, ahead: Pointer, lines: int
+        totals: Pointer, activations: Pointer, starts: Pointer, weights: Pointer, runs: int, ahead: Pointer, pace: int
     ) -> None:
         sums = _begin(starts)
         for run in range(runs):
-            for line in range(run * lines, (run + 1) * lines, 2):
-                prefetch(ahead + line * LINE)
-                prefetch(ahead + (line + 1) * LINE)
             if PAIRED:
                 sums = _begin(starts + run * ROWS)
             x, w = activations + run * ROWS * RUN, weights + run * PANEL * RUN
-            for group in range(RUN // 4):
+            for group in range(GROUPS):
+                prefetch(ahead + (run * GROUPS + group) * pace)  # in bursts, prefetching would slow memory down
                 sums = add_group(sums, x + group * 4, w + group * 4 * PANEL)
             if PAIRED:
                 settle(totals, sums)
@@ -142,17 +140,17 @@ _one_row, _third, _two_thirds, _whole = map(_byte_product, HEIGHTS)
 @inline
 def add_byte_product(
     height: int, totals: Pointer, activations: Pointer, starts: Pointer, weights: Pointer,
-    runs: int, ahead: Pointer, lines: int,
+    runs: int, ahead: Pointer, pace: int,
 ) -> None:  # fmt: skip
-    """totals[height, PANEL] += activations weights'. In each run it prefetches some `lines` more from `ahead` on."""
+    """totals[height, PANEL] += activations weights'. For each group it prefetches `pace` bytes from `ahead` on."""
     if height > HEIGHTS[2]:
-        _whole(totals, activations, starts, weights, runs, ahead, lines)
+        _whole(totals, activations, starts, weights, runs, ahead, pace)
     elif height > HEIGHTS[1]:
-        _two_thirds(totals, activations, starts, weights, runs, ahead, lines)
+        _two_thirds(totals, activations, starts, weights, runs, ahead, pace)
     elif height > HEIGHTS[0]:
-        _third(totals, activations, starts, weights, runs, ahead, lines)
+        _third(totals, activations, starts, weights, runs, ahead, pace)
     else:
-        _one_row(totals, activations, starts, weights, runs, ahead, lines)
+        _one_row(totals, activations, starts, weights, runs, ahead, pace)
 
 
 @instruction(tile(tile, int_pointer, float_pointer, floats))

@@ -11,7 +11,7 @@ import torch
 
 from homespun.ops.cpu.attention import HIDDEN, NO_WINDOW, copy_rotated
 from homespun.ops.cpu.jit import inline, kernel, routine
-from homespun.ops.cpu.memory import NO_MATRIX, as_array, empty
+from homespun.ops.cpu.memory import NO_MATRIX, as_array, as_stored, empty
 from homespun.ops.cpu.processor import LANES, ROWS
 from homespun.ops.cpu.simd import (
     Pointer,
@@ -56,7 +56,7 @@ def attend_cached(
     qkv: np.ndarray, shape: Attention, segments: np.ndarray, rotation: Rotation | None, cache: LayerCache,
     mixed: np.ndarray, scratch: np.ndarray,
 ) -> None:  # fmt: skip
-    keys, values = ((part.view(torch.int16) if part.dtype == torch.float16 else part).numpy() for part in cache)
+    keys, values = map(as_stored, cache)
     cos, sin = map(as_array, rotation) if rotation else (NO_MATRIX, NO_MATRIX)
     qkv, mixed = (part.reshape(len(part), -1, shape.head_size) for part in (qkv, mixed))
     slopes, window = np.array(shape.slopes, np.float32), shape.window or NO_WINDOW

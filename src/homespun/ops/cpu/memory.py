@@ -8,8 +8,6 @@ import math
 import mmap
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
 import numpy as np
 import torch
@@ -26,17 +24,6 @@ _idle: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
 def pages(size: int) -> mmap.mmap:
     """Zeroed memory outside the heap. It counts only once it is touched, and is truly given back."""
     return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-
-
-def gathered(arrays: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
-    """Copies of arrays of `size` bytes in all, end to end on huge pages, which memory streams faster from."""
-    room, start = pages(max(size, 1)), 0
-    with suppress(AttributeError, OSError):  # only Linux has them
-        room.madvise(mmap.MADV_HUGEPAGE)
-    for array in arrays:
-        copy = np.frombuffer(room, array.dtype, array.size, start).reshape(array.shape)
-        copy[...], start = array, start + array.nbytes
-        yield copy
 
 
 def empty(rows: int, *rest: int, dtype: DTypeLike = np.float32) -> np.ndarray:
@@ -63,6 +50,15 @@ def release() -> None:
         idle.clear()
     _idle.clear()
     trim_heap()
+
+
+def as_stored(tensor: torch.Tensor) -> np.ndarray:
+    """Kernels take int16 for fp16, and uint16 for bf16."""
+    return (
+        tensor.detach()
+        .view({torch.float16: torch.int16, torch.bfloat16: torch.uint16}.get(tensor.dtype, tensor.dtype))
+        .numpy()
+    )
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:

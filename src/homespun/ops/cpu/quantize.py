@@ -178,5 +178,7 @@ def quantize_row(x: Pointer, row: int, how: Conditioning, into: Quantized) -> No
                 lanes = _lane_totals(sums) * -WEIGHT_OFFSET
                 starts[run * ROWS] = (int(_lane(lanes, 0)) & 0xFFFF) | (int(_lane(lanes, 2)) << 16)
                 sums = fill(0)
+            else:
+                starts[run * ROWS] = 0  # all that is needed goes into the first
         if not PAIRED:
             starts[0] = int(total(sums)) * -WEIGHT_OFFSET

@@ -10,16 +10,18 @@ from torch import Tensor
 
 from homespun.ops.cpu.cached_attention import attend_cached, scratch_for
 from homespun.ops.cpu.elementwise import Stage, apply_to_row
-from homespun.ops.cpu.int8 import Extras, Int8Weight
+from homespun.ops.cpu.int8 import Int8Weight
+from homespun.ops.cpu.int8_product import Extras
 from homespun.ops.cpu.jit import kernel, share
-from homespun.ops.cpu.memory import NO_MATRIX, NO_VECTOR, as_array
+from homespun.ops.cpu.memory import NO_MATRIX, NO_VECTOR, as_array, as_stored, empty
 from homespun.ops.cpu.ops import linear_fits
-from homespun.ops.cpu.processor import HEIGHTS, LANES, ROWS
+from homespun.ops.cpu.processor import HEIGHTS, LANES, NATIVE_FP16, ROWS
 from homespun.ops.cpu.project import Factor, lora_factors
 from homespun.ops.cpu.quantize import Quantized
+from homespun.ops.cpu.rescore import rescore
 from homespun.ops.cpu.simd import at, load, store
 from homespun.ops.cpu.sweep import NO_STAGE, NO_THIN, sweep
-from homespun.ops.layers import Linear, LowRank, Nonlinearity, Norm
+from homespun.ops.layers import Head, Linear, LowRank, Nonlinearity, Norm
 from homespun.ops.layout import Attention, LayerCache, Layout, Rotation
 from homespun.ops.reference import Ops
 
@@ -38,6 +40,11 @@ class Factors(NamedTuple):
 
 def can_record(linear: Linear) -> bool:
     return isinstance(linear.weight, Int8Weight) and linear_fits(linear)
+
+
+def can_record_head(head: Head) -> bool:
+    readable = (torch.float32, torch.bfloat16, *[torch.float16] * NATIVE_FP16)
+    return isinstance(head.weight, Int8Weight) and head.table.matrix.dtype in readable
 
 
 def rows_to_record(tokens: int) -> int:
@@ -93,6 +100,15 @@ class RecordedOps(Ops):
             self._quantized[inputs] = Quantized.empty(self._rows, inputs)
         matrix.multiply(sweep(_array(z), stage, matrix.conditioning, thin, self._quantized[inputs]), _array(y), extras)
         return y
+
+    def logits(self, x: Tensor, norm: Norm, head: Head) -> tuple[Tensor, Tensor]:
+        """The final hidden states, and their logits before any adapter's change to the head."""
+        assert isinstance(head.weight, Int8Weight) and head.weight.centre is not None
+        matrix, hidden, out = head.weight.ahead, self._room(x.shape[1]), empty(self._rows, head.weight.shape[0])
+        bias = NO_VECTOR if head.bias is None else as_array(head.bias)
+        matrix.multiply(sweep(_array(hidden), Stage.of(norm, _array(x)), matrix.conditioning), out, Extras(bias))
+        rescore(out, _array(hidden), as_stored(head.table.matrix), as_array(head.weight.centre), bias, head.vocabulary)
+        return hidden, torch.from_numpy(out)
 
     def attend(
         self, qkv: Tensor, shape: Attention, layout: Layout, rotation: Rotation | None, cache: LayerCache | None

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, lower_cast, models, register_model, type_callable
+from numba.extending import intrinsic, lower_builtin, lower_cast, models, overload, register_model, type_callable
 
 from homespun.ops.cpu.jit import inline, instruction
 from homespun.ops.cpu.processor import LANES
@@ -166,9 +166,9 @@ def fill(builder: ir.IRBuilder, number: ir.Value) -> ir.Value:
     return number
 
 
-@instruction(floats(float_pointer))
+@instruction(floats(float_pointer), floats(half_pointer))
 def load(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
-    return read(builder, pointer, FLOATS)
+    return read_floats(builder, pointer)
 
 
 @instruction(types.void(float_pointer, floats), types.void(half_pointer, floats))
@@ -188,6 +188,15 @@ def store_column(builder: ir.IRBuilder, pointer: ir.Value, vector: ir.Value) -> 
 def load_bf16(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     halves = builder.zext(read(builder, pointer, ir.VectorType(I16, LANES)), INTEGERS)
     return builder.bitcast(builder.shl(halves, INTEGERS([16] * LANES)), FLOATS)
+
+
+def load_any(pointer: Pointer) -> Floats:
+    """From fp32, fp16 or bf16."""
+
+
+@overload(load_any, strict=False, jit_options={"forceinline": True})
+def _choose_load(pointer: Pointer) -> Floats:
+    return (lambda pointer: load_bf16(pointer)) if pointer.dtype == types.uint16 else lambda pointer: load(pointer)
 
 
 @instruction(types.void(types.CPointer(types.uint16), floats))
