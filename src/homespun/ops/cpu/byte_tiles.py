@@ -15,6 +15,7 @@ That is exact, because `quantize` keeps both sides within LANE_NORM and PAIR_SUM
 """
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -46,10 +47,15 @@ from homespun.ops.cpu.tiles import tile
 
 RUN = 64
 GROUPS = RUN // 4
+STREAMS = 4  # places in memory that are prefetched side by side; one alone gets half the bandwidth
 PAIRED = BYTE_PRODUCT == "pairs"
 WEIGHT_OFFSET = 128 if BYTE_PRODUCT in ("pairs", "vnni") else 0
 LANE_NORM = 181.0  # the longest that a lane's 32 values may be as a vector: 181 * 181 < 2 ** 15
 PAIR_SUM = 128.0  # the most that two neighbouring activations' sizes may add up to: 128 * 255 < 2 ** 15
+
+# Where to start, the bytes from one prefetch of a stream to its next, and those between streams. There is one
+# prefetch to each group, since bursts of them slow memory down.
+Prefetching: TypeAlias = tuple[Pointer, int, int]
 
 _OUTPUTS = REGISTER_BITS // 32  # in one register
 _VECTORS = PANEL // _OUTPUTS
@@ -115,16 +121,19 @@ def _byte_product(height: int) -> Callable[..., None]:
             write(builder, totals, after, index * _OUTPUTS)
 
     def add_product(
-        totals: Pointer, activations: Pointer, starts: Pointer, weights: Pointer, runs: int, ahead: Pointer, pace: int
+        totals: Pointer, activations: Pointer, starts: Pointer, weights: Pointer, runs: int, prefetching: Prefetching
     ) -> None:
+        ahead, pace, apart = prefetching
         sums = _begin(starts)
         for run in range(runs):
             if PAIRED:
                 sums = _begin(starts + run * ROWS)
             x, w = activations + run * ROWS * RUN, weights + run * PANEL * RUN
-            for group in range(GROUPS):
-                prefetch(ahead + (run * GROUPS + group) * pace)  # in bursts, prefetching would slow memory down
-                sums = add_group(sums, x + group * 4, w + group * 4 * PANEL)
+            for step in range(GROUPS // STREAMS):
+                for stream in range(STREAMS):
+                    group = step * STREAMS + stream
+                    prefetch(ahead + ((run * GROUPS + step) * pace + stream * apart))
+                    sums = add_group(sums, x + group * 4, w + group * 4 * PANEL)
             if PAIRED:
                 settle(totals, sums)
         if not PAIRED:
@@ -140,17 +149,17 @@ _one_row, _third, _two_thirds, _whole = map(_byte_product, HEIGHTS)
 @inline
 def add_byte_product(
     height: int, totals: Pointer, activations: Pointer, starts: Pointer, weights: Pointer,
-    runs: int, ahead: Pointer, pace: int,
+    runs: int, prefetching: Prefetching,
 ) -> None:  # fmt: skip
-    """totals[height, PANEL] += activations weights'. For each group it prefetches `pace` bytes from `ahead` on."""
+    """totals[height, PANEL] += activations weights'."""
     if height > HEIGHTS[2]:
-        _whole(totals, activations, starts, weights, runs, ahead, pace)
+        _whole(totals, activations, starts, weights, runs, prefetching)
     elif height > HEIGHTS[1]:
-        _two_thirds(totals, activations, starts, weights, runs, ahead, pace)
+        _two_thirds(totals, activations, starts, weights, runs, prefetching)
     elif height > HEIGHTS[0]:
-        _third(totals, activations, starts, weights, runs, ahead, pace)
+        _third(totals, activations, starts, weights, runs, prefetching)
     else:
-        _one_row(totals, activations, starts, weights, runs, ahead, pace)
+        _one_row(totals, activations, starts, weights, runs, prefetching)
 
 
 @instruction(tile(tile, int_pointer, float_pointer, floats))

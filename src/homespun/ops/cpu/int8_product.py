@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from homespun.ops.cpu.byte_tiles import GROUPS, RUN, add_byte_product, drain
+from homespun.ops.cpu.byte_tiles import GROUPS, RUN, STREAMS, add_byte_product, drain
 from homespun.ops.cpu.jit import claim, inline, kernel, routine, share
 from homespun.ops.cpu.memory import NO_MATRIX, NO_VECTOR
 from homespun.ops.cpu.processor import LANES, PANEL, ROWS
@@ -14,7 +14,6 @@ from homespun.ops.cpu.sweep import NO_THIN
 from homespun.ops.cpu.tiles import add_product, add_tile, repeat, store_tile
 
 FEW_TILES = 3  # with no more, memory sets the pace
-STREAMS = 4  # that a thread then reads side by side; one alone gets half the bandwidth
 STRIP_BYTES = 150_000  # of weights that stay in the level 2 cache while the activations pass by
 LEAST_BAND = 7  # tiles of rows; with fewer, reading all weights in each thread costs more than it saves
 JOBS_PER_THREAD = 16  # at least, so that threads end together
@@ -78,7 +77,7 @@ def _finish(
 
 @routine
 def _multiply_few(thread: int, threads: int, rows: Quantized, matrix: Packed, extras: Extras, out: np.ndarray) -> None:
-    """A thread's panels are cut into streams, which take turns run by run. Each run prefetches its stream's next."""
+    """A thread's panels are cut into streams, which take turns run by run. Each round prefetches the next."""
     slabs, tiles, runs, _ = rows.starts.shape
     mine, totals = share(matrix.values.shape[1], thread, threads), _totals_room()
     length, pace = -(-(mine.stop - mine.start) // STREAMS), _RUN_BYTES // (GROUPS * tiles)
@@ -88,15 +87,16 @@ def _multiply_few(thread: int, threads: int, rows: Quantized, matrix: Packed, ex
         for first in range(mine.start, mine.start + length):
             streams = -(-(mine.stop - first) // length)
             for run in range(runs):
+                ahead = at(matrix.values, slab, first, run + 1)
                 for stream in range(streams):
                     weights = at(matrix.values, slab, first + stream * length, run)
                     for tile in range(tiles):
                         x, starts = at(rows.values, slab, tile, run), at(rows.starts, slab, tile, run)
-                        sums, ahead = (
-                            totals + (stream * tiles + tile) * _TILE,
-                            weights + (_RUN_BYTES + tile * GROUPS * pace),
+                        turn = stream * tiles + tile
+                        prefetching = ahead + turn * (GROUPS // STREAMS) * pace, pace, length * runs * _RUN_BYTES
+                        add_byte_product(
+                            len(out) - tile * ROWS, totals + turn * _TILE, x, starts, weights, 1, prefetching
                         )
-                        add_byte_product(len(out) - tile * ROWS, sums, x, starts, weights, 1, ahead, pace)
             for stream in range(streams):
                 for tile in range(tiles):
                     sums = totals + (stream * tiles + tile) * _TILE
@@ -119,8 +119,9 @@ def _multiply_strip(
                 if len(extras.onto):
                     prefetch(at(extras.onto, row, j))
         x, starts, weights = at(rows.values, slab, tile), at(rows.starts, slab, tile), at(matrix.values, slab, panel)
-        ahead = upcoming + (panel - left) * runs * _RUN_BYTES
-        add_byte_product(len(out) - top, totals, x, starts, weights, runs, ahead, _pace(rows.starts.shape[1]))
+        pace = _pace(rows.starts.shape[1])
+        prefetching = upcoming + (panel - left) * runs * _RUN_BYTES, pace, GROUPS // STREAMS * pace
+        add_byte_product(len(out) - top, totals, x, starts, weights, runs, prefetching)
         _finish(rows, matrix, extras, out, slab, tile, panel, totals)
 
 
