@@ -60,52 +60,33 @@ def race(name, model, peer, works, count, speculate=False, peer_speculates=False
     run(model, works[0], count, speculate)
     flash = max((False, True), key=lambda flash: max(theirs(works[0], flash) for _ in range(2)))
     pairs = [(speed(prompts, *run(model, prompts, count, speculate)), theirs(prompts, flash)) for prompts in works]
-    ratios = [ours / other for ours, other in pairs]
-    print(
-        f"  {name:<26} {median(pair[0] for pair in pairs):7.1f} against {median(pair[1] for pair in pairs):6.1f} tokens/s: "
-        f"{median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})"
-    )
+    ours, other = map(median, zip(*pairs, strict=True))
+    print(f"  {name:<26} {ours:7.1f} against {other:6.1f} tokens/s: {summary([a / b for a, b in pairs])}")
+
+
+def summary(ratios):
+    return f"{median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def divergence(exact, close):
     return torch.kl_div(close.log_softmax(dim=1), exact.log_softmax(dim=1), log_target=True).sum(dim=1).mean().item()
 
 
-class Recorder(homespun.Hook):
-    """Makes the model write a given text, and keeps the logits that it had for each token."""
-
-    def __init__(self, ids):
-        self.ids, self.logits = ids, []
-
-    def on_logits(self, answer, logits):
-        self.logits.append(logits.clone())
-        logits[self.ids[len(self.logits)]] = 1e6
-
-
 def compare_quality(name, model, peer, texts):
-    exact, ours, theirs = homespun.load(name, precision="fp32"), [], []
-    for ids in texts:
-        homespun.generate(model, ids[:1], hooks=[recorder := Recorder(ids)], max_tokens=len(ids) - 1, ignore_end=True)
-        wanted = exact.logits(ids[:-1])
-        ours.append(divergence(wanted, torch.stack(recorder.logits)))
-        theirs.append(divergence(wanted, torch.from_numpy(peer(1, False, "all_logits", ids[:-1]))))
-    print(
-        f"  KL from fp32: {', '.join(f'{one:.4f}' for one in ours)} against {', '.join(f'{one:.4f}' for one in theirs)}"
-    )
+    exact = homespun.load(name, precision="fp32")
+    for kind, ids in texts.items():
+        wanted, theirs = exact.logits(ids), torch.from_numpy(peer(1, False, "all_logits", ids))
+        print(f"  KL, {kind:<22} {divergence(wanted, model.logits(ids)):7.4f} against {divergence(wanted, theirs):.4f}")
 
 
 def speculation_on_free_text(model, prompts):
     ratios = []
     for seed, prompt in enumerate(prompts):
-        times = {
-            flag: run(model, [prompt], ANSWER, flag, temperature=0.8, seed=seed)
-            for flag in (seed % 2 == 0, seed % 2 == 1)
-        }
-        assert times[True][2] == times[False][2]
-        ratios.append(times[False][1] / times[True][1])
-    print(
-        f"  speculation on free text   {median(ratios):.2f} times our plain speed ({min(ratios):.2f} to {max(ratios):.2f})"
-    )
+        order = seed % 2 == 0, seed % 2 == 1
+        results = {flag: run(model, [prompt], ANSWER, flag, temperature=0.8, seed=seed) for flag in order}
+        assert results[True][2] == results[False][2]
+        ratios.append(results[False][1] / results[True][1])
+    print(f"  speculation on free text, against none: {summary(ratios)}")
 
 
 def compare(name, corpora, rounds, pool, path):
@@ -135,8 +116,13 @@ def compare(name, corpora, rounds, pool, path):
     race("quoting", model, peer, quoting, QUOTED, speculate=True)
     race("quoting, both speculating", model, peer, quoting, QUOTED, speculate=True, peer_speculates=True)
     speculation_on_free_text(model, questions[: 2 * rounds])
-    chat = [{"role": "user", "content": rows[0]["instruction"]}, {"role": "assistant", "content": passages[0]}]
-    compare_quality(name, model, peer, [book[:PROMPT], model.encode(chat)])
+
+    def chat(question, answer):
+        return model.encode([{"role": "user", "content": question}, {"role": "assistant", "content": answer}])
+
+    answered = next(row for row in rows if 1000 < len(row["response"]) < 1200 and not row["context"])
+    texts = {"book": book[:PROMPT], "chat": chat(answered["instruction"], answered["response"])}
+    compare_quality(name, model, peer, texts | {"chat, unrelated answer": chat(rows[0]["instruction"], passages[0])})
 
 
 def main():

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import tiny
 import transformers
+from served import serving
 
 import homespun
 
@@ -88,3 +89,15 @@ def adapters(model_of, tmp_path_factory):
     tiny.train(llama, tiny.PAIRS, folder / "tokens", steps=4, lr=0.02, add_tokens=["moo moo"], system="Be a farmer.")
     homespun.export(folder / "soft", "kobold", folder / "soft.zip")
     return folder
+
+
+@pytest.fixture(scope="session")
+def server(model_of, adapters):
+    """The address of the tiny Llama with its adapters, in int8."""
+    with serving(model_of("llama"), adapters=adapters, precision="int8") as address:
+        yield address
+
+
+@pytest.fixture(scope="session")
+def int8_llama(model_of):
+    return homespun.load(model_of("llama"), precision="int8")

@@ -39,7 +39,7 @@ def test_the_json_of_each_command(run, llama, pairs, out):
     assert scored["perplexity"] > scored["loss"] > scored["exact_match"] == 0
     generated = run("generate", out, "Hi", "-n", 2, "--max-tokens", 3, "--temperature", 1, "--seed", 0, "--json")
     assert generated["prompt_tokens"] == len(homespun.load(out).encode("Hi"))
-    assert [list(output) for output in generated["outputs"]] == [["text", "token_ids", "finish_reason"]] * 2
+    assert [list(output) for output in generated["outputs"]] == [["text", "token_ids", "finish_reason", "logprobs"]] * 2
 
 
 def test_what_people_see(run, llama, pairs, out, tmp_path):
@@ -56,6 +56,62 @@ def test_the_prompt_can_come_on_standard_input(run, llama, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("Zürich?\n".encode())))
     assert run("generate", llama, "--max-tokens", 4, "--json") == run(
         "generate", llama, "Zürich?", "--max-tokens", 4, "--json"
+    )
+
+
+def test_sampler_flags_equal_the_arguments(run, llama, tmp_path):
+    flags = "--top-k 50 --seed 1 --max-tokens 20 --logit-bias 9=2 --logit-bias 8=-1 --ban-tokens 5 6 --stop --- --ban a"
+    options = {
+        "top_k": 50,
+        "seed": 1,
+        "max_tokens": 20,
+        "logit_bias": {9: 2, 8: -1},
+        "ban_tokens": [5, 6],
+        "stop": "---",
+        "ban": "a",
+    }
+    wanted = homespun.generate(llama, "Hi", sampler_order=[5, 0, 1, 2, 3, 4, 6], **options).text
+    assert run("generate", llama, "Hi", *flags.split(), "--sampler-order", "temperature,0,1,2,3,4,6") == wanted + "\n"
+    (schema := tmp_path / "schema.json").write_text('\ufeff{"const": [1]}', "utf-8")
+    assert (
+        run("generate", llama, "Hi", "--json-schema", schema)
+        == run("generate", llama, "Hi", "--json-schema", '{"const": [1]}')
+        == "[1]\n"
+    )
+    assert "Cannot read" in run("generate", llama, "Hi", "--grammar", tmp_path.name, status=1)
+    assert "without --input" in run("generate", llama, "Hi", "--out", tmp_path / "a", status=1)
+
+
+def test_a_file_of_prompts(run, llama, pairs, tmp_path):
+    printed = run("generate", llama, "--input", pairs, "--max-tokens", 3)
+    assert (
+        run("generate", llama, "--input", pairs, "--max-tokens", 3, "--out", tmp_path / "a", "--json")["prompts"] == 12
+    )
+    assert list(map(json.loads, printed.splitlines())) == list(
+        map(json.loads, (tmp_path / "a").read_bytes().splitlines())
+    )
+
+
+def test_chat_keeps_a_history_that_fits(run, llama, tmp_path, monkeypatch):
+    questions, saved = [pair["prompt"] for pair in tiny.PAIRS], tmp_path / "chat.jsonl"
+    typed = [
+        "Wrong",
+        "/undo",
+        "/nothing",
+        "/set top_q 1",
+        "/system Be brief.",
+        "/set max-tokens 5",
+        *questions,
+        "/retry",
+        f"/save {saved}",
+    ]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(typed)))
+    printed, messages = run("chat", llama), json.loads(saved.read_bytes())["messages"]
+    assert [message["content"] for message in messages[1::2]] == questions and messages[0]["content"] == "Be brief."
+    assert messages[4]["content"] == homespun.generate(llama, messages[:4], max_tokens=5).text
+    assert (
+        all(message["content"] in printed for message in messages[2::2])
+        and run("data", llama, saved, "--json")["examples"]
     )
 
 

@@ -78,7 +78,7 @@ def test_recorded_int8_passes_are_close_to_transformers(name, model_of):
 @pytest.mark.parametrize("precision", ["int8", "fp32"])
 @pytest.mark.parametrize("room", [700, 100_000])
 def test_no_answer_depends_on_what_else_the_engine_does_or_did(precision, room, llama, adapters, monkeypatch):
-    """Prompts of all lengths share openings of all lengths, under several adapters, in a cache that may be too small."""
+    """Prompts share openings of all lengths, under several adapters, in a cache that may be too small."""
     monkeypatch.setattr("homespun.generation.slots.free_memory", lambda: room * 1024)
     monkeypatch.setattr("homespun.generation.slots.FIRST_SLOTS", 64)
     monkeypatch.setattr("homespun.generation.engine.LEAST_SPARE", 5)
@@ -95,7 +95,8 @@ def test_no_answer_depends_on_what_else_the_engine_does_or_did(precision, room, 
     requests = [Request(*item, chance.choice(models), [Script()]) for item in zip(prompts, own, strict=True)]
     together = tokens(homespun.generate_all(base, requests))
     for request, wanted in zip(requests, together, strict=True):
-        assert alone(request.model, request.prompt, hooks=[script := Script()], **request.settings) == wanted
+        script = Script()
+        assert alone(request.model, request.prompt, hooks=[script], **request.settings) == wanted
         tolerance = 0 if precision == "int8" else 1e-4
         got, fresh = (torch.stack(hook.logits) for hook in (request.hooks[0], script))
         torch.testing.assert_close(got, fresh, atol=tolerance, rtol=0)

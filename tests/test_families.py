@@ -105,7 +105,7 @@ def test_soft_prompt_gradients(name, model_of, tmp_path):
 )
 def test_published_models(name):
     text = "It was 1,024 °C in Zürich — naïve, isn't it?\n\n  def f(x):\treturn 你好 🙂"
-    ours, tokenizer = homespun.load(name), transformers.AutoTokenizer.from_pretrained(name)
+    ours, tokenizer = homespun.load(name, precision="fp32"), transformers.AutoTokenizer.from_pretrained(name)
     ids = ours.encode(text, raw=True)
     assert ids == tokenizer.encode(text) and ours.decode(ids) == text
     if tokenizer.chat_template:

@@ -40,7 +40,7 @@ def test_it_trains_and_generates_elsewhere(way, llama, pairs, tmp_path):
 
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert call(sys.executable, "-c", "import homespun; print(homespun.__file__)", **elsewhere).startswith(str(site))
-    assert (site / "homespun" / "py.typed").exists()
+    assert all((site / "homespun" / name).exists() for name in ("py.typed", "serving/page/page.js"))
     program = shutil.which("homespun", path=site / "bin")
     assert json.loads(call(program, "train", llama, pairs, "--out", "run", "--json", **elsewhere))["steps"] == 2
     assert json.loads(call(program, "generate", "run", "Hi", "--max-tokens", 2, "--json", **elsewhere))["outputs"]

@@ -1,11 +1,18 @@
 """`--precision auto`. The probe's timing is replaced, so that no test depends on a clock."""
 
+import json
+from pathlib import Path
+
 import pytest
+import safetensors.torch
 import tiny
 import torch
 
 import homespun
 from homespun.ops.cpu import probe
+from homespun.ops.cpu.int8 import Int8Weight
+from homespun.ops.cpu.memory import as_stored
+from homespun.ops.cpu.rescore import LIKELY, rescore
 from homespun.training import precision
 
 
@@ -77,3 +84,61 @@ def test_full_tuning_in_int8_follows_fp32(name, int8_is_fast, model_of, pairs, t
         losses[used] = homespun.evaluate(tmp_path / asked, pairs, base=False).loss
         assert result.precision == used and result.eval_loss == pytest.approx(losses[used], rel=0.01)
     assert losses["int8"] == pytest.approx(losses["fp32"], rel=0.01) and losses["int8"] < result.eval_loss_before - 1
+
+
+@pytest.fixture
+def conversions(monkeypatch):
+    """Tiny models count as large enough for int8. Gives a list that grows with each matrix that is converted."""
+    converted, convert = [], Int8Weight.of
+    monkeypatch.setattr("homespun.loading.precision.SMALLEST_MODEL", 0)
+    monkeypatch.setattr("homespun.loading.precision.BYTE_PRODUCT", "fast")
+    monkeypatch.setattr(Int8Weight, "of", lambda *given, **more: converted.append(1) or convert(*given, **more))
+    return converted
+
+
+def test_int8_weights_are_kept_on_disk_until_the_model_changes(conversions, tmp_path):
+    folder = tiny.write_model(tmp_path / "model", "gpt-j")
+
+    def load():
+        conversions.clear()
+        return homespun.load(folder).logits(tiny.IDS.tolist()), bool(conversions)
+
+    (first, converted), (again, converted_again) = load(), load()
+    assert converted and not converted_again and torch.equal(first, again)
+    [entry] = (tmp_path / "cache" / "int8").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert torch.equal(load()[0], first) and conversions
+    weights = tiny.weights(folder)
+    weights["transformer.h.1.mlp.fc_in.weight"] *= -1
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    assert not torch.allclose(load()[0], first, atol=0.1)
+
+
+def test_int8_that_strays_is_not_chosen_for_generation(conversions, llama, heard, monkeypatch):
+    monkeypatch.setattr("homespun.loading.precision.MOST_DIVERGENCE", 1e-9)
+    for _ in range(2):
+        conversions.clear()
+        tiny.assert_same_logits(homespun.load(llama, callbacks=heard), tiny.reference(llama))
+    assert not conversions and sum("runs in fp32" in message for message in heard.messages) == 2
+    assert homespun.load(llama, precision="int8").module.weights.arithmetic.precision == "int8"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_likely_tokens_are_scored_again_in_float(dtype):
+    table, hidden, bias = torch.randn(4000, 64).to(dtype), torch.randn(3, 64) / 3, torch.randn(4000)
+    exact, centre = hidden @ table.float().T + bias, table.float().mean(dim=0)
+    logits = exact - (hidden @ centre)[:, None] + 0.05
+    rescore(logits.numpy(), hidden.numpy(), as_stored(table), centre.numpy(), bias.numpy(), 3990)
+    probabilities, error = exact[:, :3990].softmax(dim=1), (logits - exact)[:, :3990]
+    assert error[probabilities > 1.01 * LIKELY].abs().max() < 1e-4
+    assert (error[probabilities < 0.99 * LIKELY] - 0.05).abs().max() < 1e-4
+
+
+def test_generation_in_int8_is_close_to_transformers_on_a_real_model():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = homespun.load(name, precision="int8")
+    rows = map(json.loads, (Path(__file__).parents[1] / "examples" / "pirate.jsonl").read_bytes().splitlines()[:8])
+    ids = model.encode(" ".join(str(text) for row in rows for text in row.values()), raw=True)
+    with torch.no_grad():
+        exact = tiny.reference(name)(torch.tensor([ids])).logits[0].log_softmax(dim=1)
+    assert torch.kl_div(model.logits(ids).log_softmax(dim=1), exact, log_target=True).sum(dim=1).mean() <= 0.005

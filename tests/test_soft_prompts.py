@@ -157,7 +157,9 @@ def test_the_prompt_takes_its_share_of_the_context(llama, out, tmp_path):
 
 
 def test_a_published_mkultra_file_generates(shared_data):
-    model = homespun.load("openai-community/gpt2", adapter=shared_data / "formats" / "mkultra_neuromancer_gpt2.json")
+    model = homespun.load(
+        "openai-community/gpt2", precision="fp32", adapter=shared_data / "formats" / "mkultra_neuromancer_gpt2.json"
+    )
     theirs, ids = reference("openai-community/gpt2"), torch.tensor(model.encode("The sky above the port"))
     inputs = torch.cat([model.module.soft_prompt, theirs.get_input_embeddings()(ids)])[None]
     wanted = theirs.generate(

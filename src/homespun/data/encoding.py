@@ -1,8 +1,9 @@
 """Turns samples into examples that fit the length limit, and counts whatever is cut or left out."""
 
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -11,12 +12,13 @@ from homespun.data.samples import Chat, Example, Passage, Sample
 from homespun.errors import DataError, SettingsError
 from homespun.extras import import_extra
 from homespun.settings import DataSettings
-from homespun.text.prompting import Prompting, check_unicode
+from homespun.text.prompting import LONGEST_TOKEN, Prompting, check_unicode
 from homespun.text.template import ChatTemplate
 
 DEFAULT_LENGTH, DEFAULT_WINDOW = 2048, 512
 CHARACTERS_AT_ONCE = 2**21
-CHARACTERS_PER_TOKEN = 64  # at most, on average
+
+Kind = TypeVar("Kind", bound=Sample)
 
 
 class Encoder:
@@ -38,18 +40,31 @@ class Encoder:
 
     def encode(self, samples: Iterable[Sample]) -> Iterator[Example]:
         for kind, alike in groupby(samples, type):
-            encode: Any = {Passage: self._passages, Chat: self._chats, Example: self._tokenized}[kind]
+            if kind is Passage:
+                yield from self._texts(cast(Iterator[Passage], alike))
+                continue
+            encode: Any = self._chats if kind is Chat else self._tokenized
             for batch in _batches(alike):
                 yield from encode(batch)
 
-    def _passages(self, passages: list[Passage]) -> Iterator[Example]:
+    def _texts(self, passages: Iterator[Passage]) -> Iterator[Example]:
+        """Each batch is tokenized while the one before it is cut up, which would else leave cores idle."""
+        earlier: Iterable[Example] = ()
+        with ThreadPoolExecutor(1) as pool:
+            for batch in _batches(passages):
+                pieces = [(self.repair(passage.text), passage.goes_on) for passage in batch]
+                for text, _ in pieces:
+                    check_unicode(text)
+                tokens = pool.submit(self.tokenizer.encode_pieces, pieces)
+                yield from earlier
+                earlier = self._windows(batch, tokens)
+            yield from earlier
+
+    def _windows(self, passages: list[Passage], tokens: Future[Iterator[np.ndarray]]) -> Iterator[Example]:
         """A long document is cut into windows, and nothing of it is lost."""
-        pieces = [(self.repair(passage.text), passage.goes_on) for passage in passages]
-        for text, _ in pieces:
-            check_unicode(text)
         opening, end = np.array(self.tokenizer.opening, np.int32), self.tokenizer.end
         size = max(2, self.window - len(opening))
-        for passage, ids in zip(passages, self.tokenizer.encode_pieces(pieces), strict=True):
+        for passage, ids in zip(passages, tokens.result(), strict=True):
             if not passage.goes_on:
                 if passage.closes and not passage.text.strip():
                     self.empty += 1
@@ -72,7 +87,7 @@ class Encoder:
         for chat in chats:
             messages = [message | {"content": self.repair(message["content"])} for message in chat.messages]
             asked = any(message["content"].strip() for message in messages if message["role"] != "assistant")
-            longest = CHARACTERS_PER_TOKEN * self.length
+            longest = LONGEST_TOKEN * self.length
             try:
                 found = mark_answers(chat._replace(messages=messages), self.template, self.system, eos, longest)
                 for one in found:
@@ -118,7 +133,7 @@ def _size(sample: Sample) -> int:
     return len(sample[0]) + 100
 
 
-def _batches(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+def _batches(samples: Iterable[Kind]) -> Iterator[list[Kind]]:
     batch, size = [], 0
     for sample in samples:
         batch.append(sample)

@@ -15,6 +15,7 @@ from homespun.callbacks import QUIET, Callbacks
 from homespun.data.prompts import PromptRow, read_prompts
 from homespun.data.sources import find_sources
 from homespun.errors import DataError, HomespunError, MissingColumnsError, RunError, SettingsError
+from homespun.generation.continuation import Continuation
 from homespun.generation.generate import Request, generate_all, seed_for
 from homespun.loading.blueprint import Blueprint, find_model
 from homespun.loading.model import Model, loaded, open_model
@@ -76,7 +77,10 @@ def _read(prompts: str | Path, settings: FileSettings, blueprint: Blueprint, cal
 def _request(model: Model, row: PromptRow, index: int, common: Sampling) -> Request:
     try:
         settings = Sampling.of(common, {"seed": seed_for(common.seed, index)}, row.settings)
-        return Request(model.encode(row.prompt, settings.raw, row.tools), settings)
+        ids = model.encode(row.prompt, settings.raw, row.tools)
+        if row.settings or not index:
+            Continuation(model, ids, settings)  # it checks what depends on the model, such as a schema
+        return Request(ids, settings)
     except HomespunError as error:
         raise type(error)(f"{row.origin}: {error}") from None
 

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from homespun.errors import TooLongError
 from homespun.generation.continuation import Continuation, Hook
 from homespun.loading.model import Model
-from homespun.text.prompting import check_unicode
+from homespun.text.prompting import LONGEST_TOKEN, check_unicode
 from homespun.text.tokenizer import Tokenizer
-
-LONGEST_TOKEN = 64  # characters, as a mean over a whole context
 
 
 @dataclass(frozen=True)
@@ -80,12 +78,12 @@ class Scanner(Hook):
 
 def fit(tokenizer: Tokenizer, head: str, story: str, room: int) -> list[int]:
     """The tokens of `head` and then `story`, of which the oldest text is cut if they are more than `room`."""
-    story = story[-LONGEST_TOKEN * room :]
+    head, story = head[: LONGEST_TOKEN * room], story[-LONGEST_TOKEN * room :]  # more need not be tokenized
     check_unicode(head + story)
     if len(whole := tokenizer.encode(head + story) or [tokenizer.end]) <= room:
         return whole
     if len(kept := tokenizer.encode(head)) >= room:
         raise TooLongError(
-            f"The memory and world info have {len(kept):,} tokens, and the prompt has room for {room:,}."
+            f"The memory and world info have {len(kept):,} tokens or more, and there is room for {room:,}."
         )
     return kept + whole[len(kept) - room :]

@@ -100,7 +100,7 @@ class Model:
 
     def encode(self, prompt: Prompt, raw: bool = False, tools: Tools = None) -> list[int]:
         """The tokens that `generate` would be given: in the chat template, unless `raw`."""
-        ids = self.prompting.encode(prompt, raw, tools)
+        ids = self.prompting.encode(prompt, raw, tools, self.context_length)
         if not ids or min(ids) < 0 or max(ids) >= self.module.vocabulary:
             raise DataError(f"A prompt needs at least one token, each from 0 to {self.module.vocabulary - 1:,}.")
         if len(ids) > self.context_length:

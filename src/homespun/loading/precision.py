@@ -1,6 +1,8 @@
 """Puts a network into a precision: one that was asked for by name or, for inference, the fastest that is right."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import cast
 
 import numpy as np
 import torch
@@ -8,7 +10,7 @@ import torch
 from homespun.callbacks import Callbacks
 from homespun.data.packing import pack
 from homespun.data.samples import Example
-from homespun.errors import SettingsError
+from homespun.errors import HomespunError, SettingsError
 from homespun.loading.blueprint import Blueprint
 from homespun.loading.int8_cache import Int8Cache
 from homespun.model.native import NativeNetwork
@@ -17,16 +19,22 @@ from homespun.model.weights import FLOAT_TYPES, Arithmetic
 from homespun.ops.cpu import probe
 from homespun.ops.cpu.processor import BYTE_PRODUCT
 from homespun.settings import Precision
+from homespun.text.template import ChatTemplate
 from homespun.text.tokenizer import Tokenizer
 
 # int8 needs only the rough size of each channel, and any varied text shows that.
-_CALIBRATION_TEXTS = (
+_STORY = (
     "The ferry left at 6:40, an hour before sunrise. Mara counted the crates twice (there were 128) and wrote the "
-    'number on her hand. "If the wind holds," said the pilot, "we will be in harbour by noon." It did not hold.',
-    "How do I reverse a list in Python?\n\nUse a slice, or reverse it in place:\n\n```python\nitems = [3, 1, 2]\n"
-    "print(items[::-1])\nitems.reverse()\n```\nThe slice makes a copy, so it needs O(n) memory.",
+    'number on her hand. "If the wind holds," said the pilot, "we will be in harbour by noon." It did not hold.'
+)
+_QUESTION = "How do I reverse a list in Python?"
+_ANSWER = (
+    "Use a slice, or reverse it in place:\n\n```python\nitems = [3, 1, 2]\n"
+    "print(items[::-1])\nitems.reverse()\n```\nThe slice makes a copy, so it needs O(n) memory."
+)
+_FACTS = (
     "Photosynthesis turns light into chemical energy. In 2019, forests absorbed about 7.6 billion tonnes of CO2. "
-    "La lumière du matin entrait par la fenêtre. Der Zug kommt um acht Uhr an. 今天天气很好。",
+    "La lumière du matin entrait par la fenêtre. Der Zug kommt um acht Uhr an. 今天天气很好。"
 )
 _CHECK_TEXT = (
     "Dear Ms Okafor,\n\nThank you for your letter of 3 March. We have looked into the leak above your kitchen, and a "
@@ -39,49 +47,54 @@ SMALLEST_MODEL = 5_000_000  # weights; with fewer, the products are not where ti
 
 
 def use_for_inference(network: Network, blueprint: Blueprint, precision: Precision, callbacks: Callbacks) -> None:
-    *calibration, check = _sample([*_CALIBRATION_TEXTS, _CHECK_TEXT], blueprint.prompting.tokenizer, network)
-    if isinstance(network, NativeNetwork) and sum(network.weights.sizes.values()) >= SMALLEST_MODEL:
-        suits = precision == "auto" and BYTE_PRODUCT != "portable"
-        if precision == "int8" or suits:
-            facts = (
-                blueprint.config,
-                network.vocabulary,
-                network.fingerprint(),
-                [one.ids.tolist() for one in calibration],
-            )
-            if _use_int8(network, calibration, check, Int8Cache(blueprint.base.folder, *facts), suits, callbacks):
-                return
-    use(network, arithmetic_for(network, "fp32" if precision == "auto" else precision, calibration), False, callbacks)
+    tokenizer = blueprint.prompting.tokenizer
+    is_large = isinstance(network, NativeNetwork) and sum(network.weights.sizes.values()) >= SMALLEST_MODEL
+    suits = precision == "int8" or (precision == "auto" and BYTE_PRODUCT != "portable")
+    if not (is_large and suits and _use_int8(cast(NativeNetwork, network), blueprint, precision == "auto", callbacks)):
+        chosen = "fp32" if precision == "auto" else precision
+        use(network, arithmetic_for(network, chosen, _calibration(tokenizer, network)), False, callbacks)
 
 
-def _sample(texts: Sequence[str], tokenizer: Tokenizer, network: Network) -> list[Example]:
-    rows = [np.array(tokenizer.encode(text)[: network.context_length]) for text in texts]
-    return [Example(ids, np.arange(len(ids)) > 0) for ids in rows]
+def _example(ids: list[int], network: Network) -> Example:
+    kept = np.array(ids[: network.context_length])
+    return Example(kept, np.arange(len(kept)) > 0)
 
 
-def _use_int8(
-    network: NativeNetwork, calibration: list[Example], check: Example, cache: Int8Cache,
-    only_if_close: bool, callbacks: Callbacks,
-) -> bool:  # fmt: skip
+def _calibration(tokenizer: Tokenizer, network: Network) -> list[Example]:
+    """One text is a chat, if the model has a template, since its markers are unlike other tokens."""
+    story, chat, facts = (tokenizer.encode(text) for text in (_STORY, f"{_QUESTION}\n\n{_ANSWER}", _FACTS))
+    if tokenizer.template:
+        with suppress(HomespunError):
+            turns = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
+            chat = tokenizer.encode(ChatTemplate(tokenizer.template, tokenizer).render(turns), opening=False) or chat
+    return [_example(ids, network) for ids in (story, chat, facts)]
+
+
+def _use_int8(network: NativeNetwork, blueprint: Blueprint, only_if_close: bool, callbacks: Callbacks) -> bool:
     def is_refused(divergence: float | None) -> bool:
         if not only_if_close or divergence is None or divergence <= MOST_DIVERGENCE:
             return False
-        callbacks.on_message(f"int8 strays too far on this model (KL {divergence:.4f}), so it runs in fp32.")
+        callbacks.on_message(
+            f"int8 strays too far on this model (KL {divergence:.4f}), so it runs in fp32. --precision int8 is faster."
+        )
         return True
 
+    tokenizer = blueprint.prompting.tokenizer
+    check = _example(tokenizer.encode(_CHECK_TEXT), network)
+    facts = blueprint.config, network.vocabulary, network.fingerprint(), check.ids.tolist(), tokenizer.template
+    cache = Int8Cache(blueprint.base.folder, *facts, _STORY, _QUESTION, _ANSWER, _FACTS)
     if is_refused(cache.divergence()):
         return False
-    if not (stored := cache.read()):
-        if only_if_close and not probe.int8_is_right():
-            return False
-        use(network, arithmetic_for(network, "int8", calibration), False, callbacks)
-        if is_refused(divergence := _divergence(network, check)):
-            cache.write(None, divergence)
-            return False
-        cache.write(network.weights, divergence)
+    if stored := cache.read():
+        network.weights.use(stored.arithmetic, False, ready=stored.weights)
         return True
-    network.weights.use(stored.arithmetic, False, ready=stored.weights)
-    return True
+    callbacks.on_message("Preparing int8 weights, which are kept for the next time.")
+    if only_if_close and not probe.int8_is_right():
+        return False
+    use(network, arithmetic_for(network, "int8", _calibration(tokenizer, network)), False, callbacks)
+    refused = is_refused(divergence := _divergence(network, check))
+    cache.write(None if refused else network.weights, divergence)
+    return not refused
 
 
 def _divergence(network: NativeNetwork, check: Example) -> float:

@@ -1,6 +1,6 @@
 """A model's tokenizer, read straight from its tokenizer.json. Importing Transformers would cost seconds."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -109,13 +109,13 @@ class Tokenizer:
         ids = self.backend.encode(self._spelt(text)).ids
         return self.opening + ids if opening and ids[: len(self.opening)] != self.opening else ids
 
-    def encode_pieces(self, pieces: Sequence[tuple[str, bool]]) -> list[np.ndarray]:
+    def encode_pieces(self, pieces: Sequence[tuple[str, bool]]) -> Iterator[np.ndarray]:
         """In parallel. Each piece is a text, and whether it goes on from an earlier one."""
         encodings = self.backend.encode_batch_fast([_ANCHOR * goes_on + self._spelt(text) for text, goes_on in pieces])
-        return [
+        return (
             np.array(encoding.ids, np.int32)[self._anchor_length * goes_on :]
             for encoding, (_, goes_on) in zip(encodings, pieces, strict=True)
-        ]
+        )
 
     def encode_located(self, texts: Sequence[str], goes_on: bool = False) -> list[tuple[np.ndarray, np.ndarray]]:
         """In parallel: each text's tokens, and the characters start:stop that each token stands for."""

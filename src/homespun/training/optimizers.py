@@ -1,6 +1,7 @@
 """Optimizers whose whole state is a table of named tensors. torch's classes would import its compiler, for seconds."""
 
 from abc import ABC, abstractmethod
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -46,12 +47,12 @@ class AdamW(Optimizer):
         return {"mean": torch.zeros_like(parameter), "square": torch.zeros_like(parameter)}
 
     def _update(self, step: int, rate: float) -> None:
-        live = self.parameters
-        gradients = [parameter.grad for parameter in live.values() if parameter.grad is not None]
-        means, squares = ([self.state[f"{kind}/{name}"] for name in live] for kind in ("mean", "square"))
+        weights: list[Tensor] = list(self.parameters.values())
+        gradients = [cast(Tensor, weight.grad) for weight in weights]
+        means, squares = ([self.state[f"{kind}/{name}"] for name in self.parameters] for kind in ("mean", "square"))
         beta1, beta2 = self.settings.betas
         adamw(
-            list(live.values()), gradients, means, squares, [], [torch.tensor(step - 1.0) for _ in live],
+            weights, gradients, means, squares, [], [torch.tensor(step - 1.0) for _ in weights],
             fused=True, amsgrad=False, beta1=beta1, beta2=beta2, lr=rate, weight_decay=0.0, eps=1e-8, maximize=False,
         )  # fmt: skip
 

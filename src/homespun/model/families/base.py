@@ -1,6 +1,7 @@
 """What the families' configs have in common."""
 
 from abc import abstractmethod
+from functools import partial
 from typing import Literal
 
 from pydantic import BaseModel, PositiveInt
@@ -30,6 +31,10 @@ class Family(BaseModel):
 
     @abstractmethod
     def names(self) -> Names: ...
+
+    @property
+    def spec_with(self) -> partial[Spec]:
+        return partial(Spec, family=self.model_type, vocabulary=self.vocab_size, tied_head=self.tie_word_embeddings)
 
 
 class RotaryFamily(Family):

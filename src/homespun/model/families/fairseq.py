@@ -37,9 +37,7 @@ class Xglm(Family):
 
     def spec(self) -> Spec:
         size = self.width // self.heads
-        return Spec(
-            family=self.model_type,
-            vocabulary=self.vocab_size,
+        return self.spec_with(
             width=self.width,
             inner_width=self.ffn_dim,
             context_length=self.max_position_embeddings,
@@ -49,7 +47,6 @@ class Xglm(Family):
             positions="sinusoid",
             position_offset=2,
             embedding_scale=self.width**0.5 if self.scale_embedding else 1.0,
-            tied_head=self.tie_word_embeddings,
             biased=frozenset(LINEARS),
         )
 

@@ -58,9 +58,7 @@ class GptNeoX(RotaryFamily):
     def spec(self) -> Spec:
         heads, size = self.num_attention_heads, self.hidden_size // self.num_attention_heads
         rotary = self.rope.rotary(size, self.max_position_embeddings, self.rope_theta, self.rotary_pct)
-        return Spec(
-            family=self.model_type,
-            vocabulary=self.vocab_size,
+        return self.spec_with(
             width=self.hidden_size,
             inner_width=self.intermediate_size,
             context_length=self.rope.reach(self.max_position_embeddings),
@@ -68,7 +66,6 @@ class GptNeoX(RotaryFamily):
             nonlinearity=nonlinearity(self.hidden_act),
             norm_eps=self.layer_norm_eps,
             rotary=(rotary,) * self.num_hidden_layers,
-            tied_head=self.tie_word_embeddings,
             biased=frozenset(LINEARS if self.attention_bias else ("up", "down")),
             parallel=self.use_parallel_residual,
         )
@@ -96,9 +93,7 @@ class Falcon(RotaryFamily):
     def spec(self) -> Spec:
         heads, size = self.num_attention_heads, self.hidden_size // self.num_attention_heads
         kv_heads = (self.num_kv_heads or heads) if self.new_decoder_architecture else 1 if self.multi_query else heads
-        return Spec(
-            family=self.model_type,
-            vocabulary=self.vocab_size,
+        return self.spec_with(
             width=self.hidden_size,
             inner_width=self.ffn_hidden_size or 4 * self.hidden_size,
             context_length=self.rope.reach(self.max_position_embeddings),
@@ -106,7 +101,6 @@ class Falcon(RotaryFamily):
             nonlinearity=nonlinearity(self.activation),
             norm_eps=self.layer_norm_epsilon,
             rotary=(self.rope.rotary(size, self.max_position_embeddings, self.rope_theta),) * self.num_hidden_layers,
-            tied_head=self.tie_word_embeddings,
             biased=frozenset(LINEARS * self.bias),
             parallel=self.parallel_attn,
         )
@@ -128,9 +122,7 @@ class Bloom(Family):
         whole = 2 ** (heads.bit_length() - 1)  # heads beyond a power of two take slopes between the others'
         steps = [*range(1, whole + 1), *(extra + 0.5 for extra in range(heads - whole))]
         slopes = tuple(2 ** (-8 * step / whole) for step in steps)
-        return Spec(
-            family=self.model_type,
-            vocabulary=self.vocab_size,
+        return self.spec_with(
             width=self.hidden_size,
             inner_width=4 * self.hidden_size,
             context_length=self.seq_length,
@@ -138,6 +130,5 @@ class Bloom(Family):
             nonlinearity=nonlinearity("gelu_new"),
             norm_eps=self.layer_norm_epsilon,
             embedding_norm=True,
-            tied_head=self.tie_word_embeddings,
             biased=frozenset(LINEARS),
         )

@@ -28,22 +28,22 @@ class _Gpt(Family):
 
     def shared_spec(self, width: int, inner_width: int | None) -> partial[Spec]:
         return partial(
-            Spec,
-            family=self.model_type,
-            vocabulary=self.vocab_size,
+            self.spec_with,
             width=width,
             inner_width=inner_width or 4 * width,
             nonlinearity=nonlinearity(self.activation_function),
             norm_eps=self.layer_norm_epsilon,
-            tied_head=self.tie_word_embeddings,
         )
 
 
-class Gpt2(_Gpt):
+class _ShortKeys(_Gpt):
     n_embd: PositiveInt
     n_layer: PositiveInt
     n_head: PositiveInt
     n_inner: PositiveInt | None = None
+
+
+class Gpt2(_ShortKeys):
     n_positions: PositiveInt = 1024
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
@@ -112,11 +112,7 @@ class GptNeo(_Gpt):
         )
 
 
-class GptJ(_Gpt):
-    n_embd: PositiveInt
-    n_layer: PositiveInt
-    n_head: PositiveInt
-    n_inner: PositiveInt | None = None
+class GptJ(_ShortKeys):
     n_positions: PositiveInt = 2048
     rotary_dim: PositiveInt = 64
     tie_word_embeddings: bool = False

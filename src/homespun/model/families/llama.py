@@ -58,9 +58,7 @@ class Llama(RotaryFamily):
     def spec(self) -> Spec:
         heads, size = self.num_attention_heads, self.head_dim or self.hidden_size // self.num_attention_heads
         kv_heads, layers = self.num_key_value_heads or heads, range(self.num_hidden_layers)
-        return Spec(
-            family=self.model_type,
-            vocabulary=self.vocab_size,
+        return self.spec_with(
             width=self.hidden_size,
             inner_width=self.intermediate_size,
             context_length=self.rope.reach(self.max_position_embeddings),
@@ -69,7 +67,6 @@ class Llama(RotaryFamily):
             norm_eps=self.rms_norm_eps,
             centred_norm=False,
             rotary=tuple(self.rotary(layer, size) for layer in layers),
-            tied_head=self.tie_word_embeddings,
             biased=frozenset(self.biased()),
             head_norms=self.head_norms,
         )
