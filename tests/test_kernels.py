@@ -6,9 +6,11 @@ import torch.nn.functional as F
 
 from homespun.ops.cpu import processor
 from homespun.ops.cpu.int8 import Calibration, Int8Matrix, Int8Weight
+from homespun.ops.cpu.jit import Tape
 from homespun.ops.cpu.memory import NO_VECTOR
 from homespun.ops.cpu.ops import CpuOps
 from homespun.ops.cpu.quantize import Conditioning
+from homespun.ops.cpu.recorded import Factors, RecordedOps
 from homespun.ops.cpu.sweep import sweep
 from homespun.ops.layers import (
     FloatWeight,
@@ -215,3 +217,26 @@ def test_score(tokens, vocabulary, int8):
     trained = [hidden, matrix.requires_grad_(), exact.bias.requires_grad_()]
     table.change, exact.weight.master = None, lambda: matrix
     assert_same_op(lambda ops: ops.score(hidden, exact, targets), trained, tolerance=5e-5)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5, 8, 13, 19, 48])
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("inputs", [80, 4160])
+def test_a_recorded_projection_equals_the_reference_each_time_that_it_plays(rows, dtype, inputs):
+    x, onto, matrix = torch.randn(rows, inputs), torch.randn(rows, 176), torch.randn(176, inputs).bfloat16() / 16
+    zeros, norm = torch.zeros(inputs), Norm(torch.rand(inputs), None, 1e-5, False)
+    weight = (
+        Int8Weight.of(matrix, Calibration(zeros, zeros, zeros + 1))
+        if dtype == torch.int8
+        else FloatWeight(matrix.to(dtype))
+    )
+    linear, plain = Linear(weight, bias := torch.randn(176)), Linear(FloatWeight(matrix.float()), bias)
+    linear.lora = plain.lora = LowRank(torch.randn(inputs, 1, 8) / 16, torch.randn(176, 8), ((32, 96),), 0.5)
+    ops, tape = RecordedOps(rows, {linear.lora: Factors.of(linear.lora)}), Tape()
+    with tape.recording():
+        y = ops.project(x, linear, norm, onto)
+    for _ in range(2):
+        x.normal_()
+        tape.play()
+        wanted = Ops().project(x, plain, norm, onto)
+        assert (y - wanted).norm() < (0.02 if dtype == torch.int8 else 1e-5) * wanted.norm()

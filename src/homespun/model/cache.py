@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +14,17 @@ from homespun.model.network import Cache
 from homespun.ops.cpu.jit import Tape
 from homespun.ops.cpu.memory import pages
 from homespun.ops.cpu.ops import fits
-from homespun.ops.cpu.recorded import Factors, RecordedOps, can_record, can_record_head, rows_to_record
+from homespun.ops.cpu.recorded import Factors, RecordedOps, most_rows, rows_to_record
 from homespun.ops.layers import LowRank
 from homespun.ops.layout import GROUP, LayerCache, Layout, Rotation, Segment
 
 KEPT_PASSES, KEPT_ROWS = 48, 1024
 KEPT_HEAD_ROWS = 24  # a larger pass through the head holds too many logits to be kept
+
+
+class _Recordable(NamedTuple):
+    most_rows: int
+    factors: dict[LowRank, Factors]
 
 
 class _Pass:
@@ -61,7 +67,7 @@ class KeyValueCache(Cache):
         self._layers: Layers = []
         self._passes: dict[tuple[Hashable, int], _Pass] = {}
         self._heads: dict[int, _HeadPass] = {}
-        self._factors: dict[Hashable, dict[LowRank, Factors] | None] = {}  # None where no tape can do the work
+        self._recordable: dict[Hashable, _Recordable] = {}
 
     def resize(self, slots: int, used: int) -> None:
         self._passes.clear()
@@ -83,9 +89,10 @@ class KeyValueCache(Cache):
     def logits(self, x: Tensor, batch: Batch, adapter: Hashable) -> Tensor:
         """Of the scored rows, good until the next call. `adapter` tells apart the LoRAs that may be on."""
         decoder = self._decoder
-        if adapter not in self._factors:
-            self._factors[adapter] = self._prepare()
-        if (factors := self._factors[adapter]) is None:
+        if adapter not in self._recordable:
+            self._recordable[adapter] = self._prepare()
+        most, factors = self._recordable[adapter]
+        if len(x) > most:
             return decoder.logits(decoder(x, batch, self._layers)[0])
         x, rotations = decoder.enter(x, batch.layout.positions)
         y = self._pass_for(len(x), adapter, factors)(x, rotations.values(), batch.layout)[batch.scored.numpy()]
@@ -104,9 +111,9 @@ class KeyValueCache(Cache):
             self._passes[key] = _Pass(self._decoder, self._layers, key[1], factors)
         return self._passes[key]
 
-    def _prepare(self) -> dict[LowRank, Factors] | None:
+    def _prepare(self) -> _Recordable:
         decoder, linears = self._decoder, [linear for _, _, linear in self._decoder.linears()]
-        head_sizes = (shape.head_size for shape in decoder.spec.attention)
-        if not (all(map(can_record, linears)) and can_record_head(decoder.head) and fits(*head_sizes)):
-            return None
-        return {linear.lora: Factors.of(linear.lora) for linear in linears if linear.lora}
+        rows = min(most_rows(decoder.head), *map(most_rows, linears))
+        if not (rows and fits(*(shape.head_size for shape in decoder.spec.attention))):
+            return _Recordable(0, {})
+        return _Recordable(rows, {linear.lora: Factors.of(linear.lora) for linear in linears if linear.lora})

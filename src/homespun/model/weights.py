@@ -92,7 +92,7 @@ class Weights:
             calibration = self.arithmetic.calibrations[name]
             holder.weight = Int8Weight.of(source.read(), calibration, backward, centred=name == "head")
         else:
-            holder.weight = FloatWeight(source.read().to(FLOAT_TYPES[precision]))
+            holder.weight = FloatWeight(source.read().to(FLOAT_TYPES[precision]).contiguous())
         holder.weight.master = source.master
 
     @contextmanager

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from homespun.ops.cpu.byte_tiles import RUN, WEIGHT_OFFSET
-from homespun.ops.cpu.int8_product import Extras, Packed, multiply
+from homespun.ops.cpu.extras import Extras
+from homespun.ops.cpu.int8_product import Packed, multiply
 from homespun.ops.cpu.memory import NO_VECTOR, as_array, empty, pages
 from homespun.ops.cpu.processor import PANEL
 from homespun.ops.cpu.quantize import Conditioning, Quantized

@@ -5,12 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from homespun.ops.cpu.byte_tiles import GROUPS, RUN, STREAMS, add_byte_product, drain
+from homespun.ops.cpu.extras import Extras, add_lora, bias_at
 from homespun.ops.cpu.jit import claim, inline, kernel, routine, share
-from homespun.ops.cpu.memory import NO_MATRIX, NO_VECTOR
 from homespun.ops.cpu.processor import LANES, PANEL, ROWS
 from homespun.ops.cpu.quantize import Quantized
 from homespun.ops.cpu.simd import Pointer, at, int_pointer, load, prefetch, stack_room
-from homespun.ops.cpu.sweep import NO_THIN
 from homespun.ops.cpu.tiles import add_product, add_tile, repeat, store_tile
 
 FEW_TILES = 3  # with no more, memory sets the pace
@@ -19,16 +18,6 @@ LEAST_BAND = 7  # tiles of rows; with fewer, reading all weights in each thread 
 JOBS_PER_THREAD = 16  # at least, so that threads end together
 _TILE, _RUN_BYTES = ROWS * PANEL, RUN * PANEL
 _totals_room = stack_room(int_pointer, STREAMS * FEW_TILES * _TILE)
-
-
-class Extras(NamedTuple):
-    """What is added to a product while its tile is still in registers."""
-
-    bias: np.ndarray = NO_VECTOR
-    onto: np.ndarray = NO_MATRIX
-    blocks: np.ndarray = NO_THIN.blocks  # as in `Thin`: each block of outputs gains its thin columns times `factor`
-    thin: np.ndarray = NO_MATRIX
-    factor: np.ndarray = np.empty((0, 0, LANES), np.float32)  # [outputs / 16, depth, 16]
 
 
 class Packed(NamedTuple):
@@ -52,23 +41,17 @@ def _finish(
     rows: Quantized, matrix: Packed, extras: Extras, out: np.ndarray, slab: int, tile: int, panel: int, totals: Pointer
 ) -> None:
     """Each sum is scaled, given its float terms and stored at once. That leaves `totals` clear."""
-    top, stride, depth = tile * ROWS, out.shape[1], extras.factor.shape[1]
-    height = len(out) - top
+    top, height, stride = tile * ROWS, len(out) - tile * ROWS, out.shape[1]
     for part in range(PANEL // LANES):
         j = panel * PANEL + part * LANES
         if j >= stride:
             return
         sums = repeat(0)
         if slab == 0:
-            base = load(at(matrix.at_centre, j))
-            sums = repeat(base + load(at(extras.bias, j)) if len(extras.bias) else base)
+            sums = repeat(load(at(matrix.at_centre, j)) + bias_at(extras, j))
             if len(matrix.at_sink):
                 sums = add_product(sums, at(rows.amounts, top), 1, 0, ROWS, at(matrix.at_sink, j), 0, 1)
-            for block in range(len(extras.blocks)):
-                span = at(extras.blocks, block)
-                if span[0] <= j < span[1]:
-                    thin, factor = at(extras.thin, top, span[2]), at(extras.factor) + j * depth
-                    sums = add_product(sums, thin, extras.thin.shape[1], 1, height, factor, LANES, depth)
+            sums = add_lora(sums, extras, top, height, j)
         sums = drain(sums, totals + part * LANES, at(rows.scales, slab, top), load(at(matrix.scales, slab, j)))
         if slab or len(extras.onto):
             sums = add_tile(sums, at(out, top, j) if slab else at(extras.onto, top, j), stride, height)

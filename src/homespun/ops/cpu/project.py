@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from homespun.ops.cpu.elementwise import NO_BF16, Stage
+from homespun.ops.cpu.extras import Extras
 from homespun.ops.cpu.int8 import Int8Weight
-from homespun.ops.cpu.int8_product import Extras
 from homespun.ops.cpu.jit import kernel, share
 from homespun.ops.cpu.memory import NO_MATRIX, NO_VECTOR, as_array, empty
 from homespun.ops.cpu.processor import LANES

@@ -1,5 +1,6 @@
 """Ops that are made of kernels alone, so that a whole pass through a model can go on a tape. It has no backward."""
 
+import sys
 import weakref
 from collections import defaultdict
 from typing import NamedTuple
@@ -10,18 +11,19 @@ from torch import Tensor
 
 from homespun.ops.cpu.cached_attention import attend_cached, scratch_for
 from homespun.ops.cpu.elementwise import Stage, apply_to_row
+from homespun.ops.cpu.extras import Extras
+from homespun.ops.cpu.float_product import MOST_ROWS, multiply_floats
 from homespun.ops.cpu.int8 import Int8Weight
-from homespun.ops.cpu.int8_product import Extras
 from homespun.ops.cpu.jit import kernel, share
 from homespun.ops.cpu.memory import NO_MATRIX, NO_VECTOR, as_array, as_stored, empty
-from homespun.ops.cpu.ops import linear_fits
+from homespun.ops.cpu.ops import fits, linear_fits
 from homespun.ops.cpu.processor import HEIGHTS, LANES, NATIVE_FP16, ROWS
 from homespun.ops.cpu.project import Factor, lora_factors
 from homespun.ops.cpu.quantize import Quantized
 from homespun.ops.cpu.rescore import rescore
 from homespun.ops.cpu.simd import at, load, store
-from homespun.ops.cpu.sweep import NO_STAGE, NO_THIN, sweep
-from homespun.ops.layers import Head, Linear, LowRank, Nonlinearity, Norm
+from homespun.ops.cpu.sweep import NO_STAGE, NO_THIN, Thin, sweep
+from homespun.ops.layers import FloatWeight, Head, Linear, LowRank, Nonlinearity, Norm, Weight
 from homespun.ops.layout import Attention, LayerCache, Layout, Rotation
 from homespun.ops.reference import Ops
 
@@ -38,13 +40,15 @@ class Factors(NamedTuple):
         return cls(inward, outward.widening(NO_MATRIX, Extras()))
 
 
-def can_record(linear: Linear) -> bool:
-    return isinstance(linear.weight, Int8Weight) and linear_fits(linear)
-
-
-def can_record_head(head: Head) -> bool:
-    readable = (torch.float32, torch.bfloat16, *[torch.float16] * NATIVE_FP16)
-    return isinstance(head.weight, Int8Weight) and head.table.matrix.dtype in readable
+def most_rows(holder: Linear | Head) -> int:
+    """For which a pass through it can be recorded."""
+    weight, readable = holder.weight, (torch.float32, torch.bfloat16, *[torch.float16] * NATIVE_FP16)
+    if not (linear_fits(holder) if isinstance(holder, Linear) else fits(*weight.shape)):
+        return 0
+    if isinstance(weight, FloatWeight):
+        return MOST_ROWS if weight.matrix.dtype in readable and weight.matrix.is_contiguous() else 0
+    can_rescore = isinstance(holder, Linear) or holder.table.matrix.dtype in readable
+    return sys.maxsize if isinstance(weight, Int8Weight) and can_rescore else 0
 
 
 def rows_to_record(tokens: int) -> int:
@@ -85,8 +89,7 @@ class RecordedOps(Ops):
     def project(
         self, x: Tensor, linear: Linear, first: Norm | Nonlinearity | None = None, onto: Tensor | None = None
     ) -> Tensor:
-        assert isinstance(linear.weight, Int8Weight)
-        matrix, (outputs, inputs) = linear.weight.ahead, linear.weight.shape
+        outputs, inputs = linear.weight.shape
         z, stage = (x, NO_STAGE) if first is None else (self._room(inputs), Stage.of(first, _array(x)))
         y, thin, extras = self._room(outputs), NO_THIN, Extras()
         if linear.lora:
@@ -96,19 +99,31 @@ class RecordedOps(Ops):
             extras = outward._replace(thin=thin.narrowed)
         bias = NO_VECTOR if linear.bias is None else as_array(linear.bias)
         extras = extras._replace(bias=bias, onto=NO_MATRIX if onto is None else _array(onto))
-        if inputs not in self._quantized:
-            self._quantized[inputs] = Quantized.empty(self._rows, inputs)
-        matrix.multiply(sweep(_array(z), stage, matrix.conditioning, thin, self._quantized[inputs]), _array(y), extras)
+        self._multiply(_array(z), stage, thin, linear.weight, extras, _array(y))
         return y
 
     def logits(self, x: Tensor, norm: Norm, head: Head) -> tuple[Tensor, Tensor]:
         """The final hidden states, and their logits before any adapter's change to the head."""
-        assert isinstance(head.weight, Int8Weight) and head.weight.centre is not None
-        matrix, hidden, out = head.weight.ahead, self._room(x.shape[1]), empty(self._rows, head.weight.shape[0])
+        hidden, out = self._room(x.shape[1]), empty(self._rows, head.weight.shape[0])
         bias = NO_VECTOR if head.bias is None else as_array(head.bias)
-        matrix.multiply(sweep(_array(hidden), Stage.of(norm, _array(x)), matrix.conditioning), out, Extras(bias))
-        rescore(out, _array(hidden), as_stored(head.table.matrix), as_array(head.weight.centre), bias, head.vocabulary)
+        self._multiply(_array(hidden), Stage.of(norm, _array(x)), NO_THIN, head.weight, Extras(bias), out)
+        if (centre := head.weight.centre) is not None:
+            rescore(out, _array(hidden), as_stored(head.table.matrix), as_array(centre), bias, head.vocabulary)
         return hidden, torch.from_numpy(out)
+
+    def _multiply(
+        self, z: np.ndarray, stage: Stage, thin: Thin, weight: Weight, extras: Extras, out: np.ndarray
+    ) -> None:
+        if isinstance(weight, FloatWeight):
+            sweep(z, stage, thin=thin)
+            multiply_floats(z, as_stored(weight.matrix), extras, out)
+            return
+        assert isinstance(weight, Int8Weight)
+        if z.shape[1] not in self._quantized:
+            self._quantized[z.shape[1]] = Quantized.empty(*z.shape)
+        weight.ahead.multiply(
+            sweep(z, stage, weight.ahead.conditioning, thin, self._quantized[z.shape[1]]), out, extras
+        )
 
     def attend(
         self, qkv: Tensor, shape: Attention, layout: Layout, rotation: Rotation | None, cache: LayerCache | None
