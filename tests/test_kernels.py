@@ -232,7 +232,7 @@ def test_a_recorded_projection_equals_the_reference_each_time_that_it_plays(rows
     )
     linear, plain = Linear(weight, bias := torch.randn(176)), Linear(FloatWeight(matrix.float()), bias)
     linear.lora = plain.lora = LowRank(torch.randn(inputs, 1, 8) / 16, torch.randn(176, 8), ((32, 96),), 0.5)
-    ops, tape = RecordedOps(rows, {linear.lora: Factors.of(linear.lora)}), Tape()
+    ops, tape = RecordedOps({linear.lora: Factors.of(linear.lora)}), Tape()
     with tape.recording():
         y = ops.project(x, linear, norm, onto)
     for _ in range(2):

@@ -50,6 +50,7 @@ def test_resuming_from_any_cut(int8_llama, pairs, tmp_path):
 
 
 def test_another_job_leaves_the_file_alone(int8_llama, adapters, pairs, tmp_path):
+    pairs.write_text('{"index": 0, "prompt": "A last line need not end."}')
     out, before = tmp_path / "out.jsonl", pairs.read_bytes()
     list(homespun.generate_file(int8_llama, pairs, out, **SAMPLED))
     whole = out.read_bytes()

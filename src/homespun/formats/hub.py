@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import errors, snapshot_download
 from huggingface_hub.utils import tqdm
@@ -48,6 +49,10 @@ class _BytesOnly(tqdm):
 
     def __init__(self, *arguments: object, **options: object) -> None:
         super().__init__(*arguments, **options | {"delay": 1, "disable": None if options.get("unit") == "B" else True})
+
+    def display(self, *arguments: Any, **options: Any) -> Any:
+        """The client also reports that it has finished downloading nothing."""
+        return super().display(*arguments, **options) if self.n else False
 
 
 def _download(name: str, revision: str | None, hub: HubSettings, patterns: list[str]) -> Path:

@@ -165,13 +165,17 @@ class Engine:
         scored: list[int] = []
         ids, segments, taken, rows = [], [], [], 0
         for lane in sorted(lanes, key=lambda lane: lane.unread > 1):
+            if rows >= ROWS_AT_ONCE:
+                break
             answer, block, lane.guesses = lane.answer, lane.block, []
             if lane.unread == 1 and answer.speculator and self._network.reuses_slots:
                 most = min(MOST_GUESSES, answer.room - 1, len(block.tokens) - lane.known, ROWS_AT_ONCE - rows - 1)
                 lane.guesses = answer.speculator.guess(max(most, 0), worthwhile)
                 block.tokens[lane.known : lane.known + len(lane.guesses)] = lane.guesses
-            if not (count := min(lane.unread + len(lane.guesses), ROWS_AT_ONCE - rows)):
-                break
+            if (
+                rows + (count := lane.unread + len(lane.guesses)) > 1.1 * ROWS_AT_ONCE
+            ):  # a small rest may as well come along
+                count = ROWS_AT_ONCE - rows
             ids.append(block.tokens[block.length : block.length + count])
             segments.append(block.segment(rows, count))
             scored += range(rows + lane.unread - 1, rows + count)
@@ -203,4 +207,6 @@ class Engine:
 
     def _weights_stamp(self) -> list[tuple[int, int]]:
         """It changes if the caller writes to a parameter, after which the cache is stale."""
-        return sorted((id(tensor), tensor._version) for tensor in self._network.parameters())
+        return sorted(
+            (id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in self._network.parameters()
+        )

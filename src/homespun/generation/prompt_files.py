@@ -7,11 +7,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import filelock
 
 from homespun.callbacks import QUIET, Callbacks
+from homespun.data.messages import maybe_json
 from homespun.data.prompts import PromptRow, read_prompts
 from homespun.data.sources import find_sources
 from homespun.errors import DataError, HomespunError, MissingColumnsError, RunError, SettingsError
@@ -36,7 +37,7 @@ def generate_file(
     )
     requests = [_request(model, row, index, Sampling.of(settings)) for index, row in enumerate(rows)]
     identity = _identity(model)
-    digests = [hashlib.sha256(repr((identity, one.prompt, one.settings)).encode()).hexdigest()[:16] for one in requests]
+    digests = [_digest(identity, row, request) for row, request in zip(rows, requests, strict=True)]
 
     with _appending(out) as file:
         done = 0
@@ -46,8 +47,10 @@ def generate_file(
             callbacks.on_message(f"{out} has {done:,} of the {len(rows):,} answers already.")
         results = generate_all(model, requests[done:], draft=settings.draft, callbacks=callbacks)
         for index, result in enumerate(results, done):
-            line = {"index": index} | ({} if rows[index].id is None else {"id": rows[index].id})
-            line |= {"prompt": rows[index].prompt, **dataclasses.asdict(result), "digest": digests[index]}
+            line = {"digest": digests[index], "index": index} | (
+                {} if rows[index].id is None else {"id": rows[index].id}
+            )
+            line |= {"prompt": rows[index].prompt, **dataclasses.asdict(result)}
             if file:
                 file.write(json.dumps(line, ensure_ascii=False, default=str).encode(errors="backslashreplace") + b"\n")
                 file.flush()
@@ -94,6 +97,12 @@ def _identity(model: Model) -> str:
     return digest.hexdigest()
 
 
+def _digest(identity: str, row: PromptRow, request: Request) -> str:
+    settings = cast(Sampling, request.settings)
+    job = identity, row.id, request.prompt, settings.model_dump(exclude_defaults=True), settings.heat
+    return hashlib.sha256(repr(job).encode()).hexdigest()[:16]
+
+
 @contextmanager
 def _appending(out: Path | None) -> Iterator[BinaryIO | None]:
     if out is None:
@@ -117,14 +126,14 @@ def _earlier_lines(file: BinaryIO, digests: list[str]) -> Iterator[dict[str, Any
     """A last line that was cut off is removed, once all the others have proved to be this job's."""
     file.seek(0)
     for index, text in enumerate(iter(file.readline, b"")):
-        opening = b'{"index": %d,' % index
+        opening = b'{"digest": "%b"' % (digests[index].encode() if index < len(digests) else b"none is due")
         if not text.endswith(b"\n") and opening.startswith(text[: len(opening)]):
             file.truncate(file.tell() - len(text))
             break
-        if index >= len(digests) or not text.rstrip().endswith(b'"digest": "%b"}' % digests[index].encode()):
+        if not (text.startswith(opening) and isinstance(line := maybe_json(text.decode(errors="replace")), dict)):
             raise SettingsError(
                 f"Line {index + 1} of {file.name} is not from this model, these prompts and these settings. "
                 "Choose another --out, or remove it first."
             )
-        yield json.loads(text)
+        yield line
     file.seek(0, os.SEEK_END)

@@ -27,22 +27,39 @@ class _Recordable(NamedTuple):
     factors: dict[LowRank, Factors]
 
 
-class _Pass:
-    """All layers on a tape, for batches of up to `rows` tokens."""
+class _Shape(NamedTuple):
+    """Of the batches that one pass takes: how many tokens they have at most, and how many of those are scored."""
 
-    def __init__(self, decoder: Decoder, layers: Layers, rows: int, factors: dict[LowRank, Factors]) -> None:
-        self._tape, layout = Tape(), Layout((Segment(0, 0, 0, 0),) * rows)
-        x, rotations = decoder.enter(torch.zeros(rows, decoder.spec.width), torch.zeros(rows).long())
+    rows: int
+    scored: int
+
+    @classmethod
+    def of(cls, batch: Batch) -> "_Shape":
+        rows, scored = rows_to_record(len(batch.ids)), rows_to_record(max(len(batch.scored), 1))
+        return cls(rows, scored if 4 * scored < rows else rows)
+
+
+class _Pass:
+    """All layers on a tape."""
+
+    def __init__(self, decoder: Decoder, layers: Layers, shape: _Shape, factors: dict[LowRank, Factors]) -> None:
+        self._tape, layout = Tape(), Layout((Segment(0, 0, 0, 0),) * shape.rows)
+        x, rotations = decoder.enter(torch.zeros(shape.rows, decoder.spec.width), torch.zeros(shape.rows).long())
+        self._scored = torch.zeros(shape.scored).long() if shape.scored < shape.rows else None
         with self._tape.recording():
-            self._y = decoder.run_layers(x, RecordedOps(rows, factors), layout, rotations, layers)[0].numpy()
+            self._y = decoder.run_layers(x, RecordedOps(factors), layout, rotations, layers, self._scored)[0].numpy()
         self._inputs, self._table = [part.numpy() for part in (x, *itertools.chain(*rotations.values()))], layout.table
 
-    def __call__(self, x: Tensor, rotations: Iterable[Rotation], layout: Layout) -> np.ndarray:
+    def __call__(self, x: Tensor, rotations: Iterable[Rotation], batch: Batch) -> np.ndarray:
+        """The last layer's output at the scored rows."""
         for recorded, given in zip(self._inputs, [x, *itertools.chain(*rotations)], strict=True):
             recorded[: len(given)] = given.numpy()
-        self._table[: len(layout.segments)], self._table[len(layout.segments) :] = layout.segments, 0
+        segments, scored = batch.layout.segments, batch.scored.numpy()
+        self._table[: len(segments)], self._table[len(segments) :] = segments, 0
+        if self._scored is not None:
+            self._scored[: len(scored)] = batch.scored
         self._tape.play()
-        return self._y
+        return self._y[scored] if self._scored is None else self._y[: len(scored)]
 
 
 class _HeadPass:
@@ -51,7 +68,7 @@ class _HeadPass:
     def __init__(self, decoder: Decoder, rows: int) -> None:
         self._tape, self._x, self._head = Tape(), np.zeros((rows, decoder.spec.width), np.float32), decoder.head
         with self._tape.recording():
-            self._results = RecordedOps(rows, {}).logits(torch.from_numpy(self._x), decoder.final_norm, self._head)
+            self._results = RecordedOps({}).logits(torch.from_numpy(self._x), decoder.final_norm, self._head)
 
     def __call__(self, x: np.ndarray) -> Tensor:
         self._x[: len(x)] = x
@@ -65,7 +82,7 @@ class KeyValueCache(Cache):
         self._decoder, self._dtype = decoder, dtype
         self.slot_bytes = sum(2 * shape.kv_heads * shape.head_size for shape in decoder.spec.attention) * dtype.itemsize
         self._layers: Layers = []
-        self._passes: dict[tuple[Hashable, int], _Pass] = {}
+        self._passes: dict[tuple[Hashable, _Shape], _Pass] = {}
         self._heads: dict[int, _HeadPass] = {}
         self._recordable: dict[Hashable, _Recordable] = {}
 
@@ -95,7 +112,7 @@ class KeyValueCache(Cache):
         if len(x) > most:
             return decoder.logits(decoder(x, batch, self._layers)[0])
         x, rotations = decoder.enter(x, batch.layout.positions)
-        y = self._pass_for(len(x), adapter, factors)(x, rotations.values(), batch.layout)[batch.scored.numpy()]
+        y = self._pass_for(adapter, _Shape.of(batch), factors)(x, rotations.values(), batch)
         if not len(y):
             return decoder.logits(torch.from_numpy(y))
         rows = rows_to_record(len(y))
@@ -104,12 +121,12 @@ class KeyValueCache(Cache):
             self._heads[rows] = head
         return head(y)
 
-    def _pass_for(self, tokens: int, adapter: Hashable, factors: dict[LowRank, Factors]) -> _Pass:
-        if (key := (adapter, rows_to_record(tokens))) not in self._passes:
-            while len(self._passes) >= KEPT_PASSES or sum(rows for _, rows in self._passes) > KEPT_ROWS:
+    def _pass_for(self, adapter: Hashable, shape: _Shape, factors: dict[LowRank, Factors]) -> _Pass:
+        if (adapter, shape) not in self._passes:
+            while len(self._passes) >= KEPT_PASSES or sum(kept.rows for _, kept in self._passes) > KEPT_ROWS:
                 del self._passes[max(self._passes, key=lambda key: key[1])]  # beside its work, it is cheapest to record
-            self._passes[key] = _Pass(self._decoder, self._layers, key[1], factors)
-        return self._passes[key]
+            self._passes[adapter, shape] = _Pass(self._decoder, self._layers, shape, factors)
+        return self._passes[adapter, shape]
 
     def _prepare(self) -> _Recordable:
         decoder, linears = self._decoder, [linear for _, _, linear in self._decoder.linears()]

@@ -52,7 +52,7 @@ class Layer(nn.Module):
             qkv = ops.norm_heads(qkv, self.shape, self.query_norm, self.key_norm)
         mixed, cache = ops.attend(qkv, self.shape, layout, rotation, cache)
         if rows is not None:
-            x, mixed = x[rows], mixed[rows]
+            x, mixed = ops.select(x, rows), ops.select(mixed, rows)
         if self.spec.output_norms:
             x = ops.norm(ops.project(mixed, self.out), self.out_norm, onto=x)
             inner = ops.project(x, self.up, first=self.mlp_norm)

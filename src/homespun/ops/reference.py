@@ -35,6 +35,9 @@ class Ops:
         queries, keys, values = by_head.split([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
         return torch.cat([self.norm(queries, query_norm), self.norm(keys, key_norm), values], dim=1).flatten(1)
 
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x[rows]
+
     def activate(self, x: Tensor, nonlinearity: Nonlinearity) -> Tensor:
         function = ACTIVATIONS[nonlinearity.function]
         if not nonlinearity.gated:

@@ -2,12 +2,10 @@
 
 import hmac
 import ipaddress
-from contextlib import suppress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from homespun.serving.refusals import RefusalError, require_size
@@ -68,6 +66,4 @@ class Guard:
             require_size(int(headers.get("content-length", 0)))
         except RefusalError as refusal:
             return await refusal.response(scope["path"])(scope, receive, send)
-        with suppress(ClientDisconnect):
-            await self._app({**scope, "has_key": has_key}, receive, send)
-        return None
+        return await self._app({**scope, "has_key": has_key}, receive, send)

@@ -8,6 +8,7 @@ import pydantic
 from fastapi import Request
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from homespun.errors import HomespunError, ModelError, TooLongError
 
@@ -54,11 +55,13 @@ class RefusalError(Exception):
 async def read_body(request: Request, shape: type[Body]) -> Body:
     """As JSON, whatever the request calls it. No body counts as an empty object."""
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        require_size(len(body))
     try:
+        async for chunk in request.stream():
+            body += chunk
+            require_size(len(body))
         return shape.model_validate_json(body or b"{}")
+    except ClientDisconnect:
+        raise RefusalError(400, "bad_input", "The body was cut off.") from None
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         field = str(problem["loc"][0]) if problem["loc"] else None

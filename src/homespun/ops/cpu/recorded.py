@@ -58,25 +58,30 @@ def rows_to_record(tokens: int) -> int:
 
 
 class RecordedOps(Ops):
-    """For one recording of `rows` rows. The tensors that it returns are only filled when the tape plays."""
+    """For one recording. The tensors that it returns are only filled when the tape plays."""
 
-    def __init__(self, rows: int, factors: dict[LowRank, Factors]) -> None:
-        self._rows, self._factors = rows, factors
+    def __init__(self, factors: dict[LowRank, Factors]) -> None:
+        self._factors = factors
         # All layers use the same few arrays, which therefore stay in the processor's cache.
-        self._idle: defaultdict[int, list[np.ndarray]] = defaultdict(list)
-        self._quantized: dict[int, Quantized] = {}
+        self._idle: defaultdict[tuple[int, ...], list[np.ndarray]] = defaultdict(list)
+        self._quantized: dict[tuple[int, ...], Quantized] = {}
         self._scratch: dict[int, np.ndarray] = {}
 
-    def _room(self, width: int) -> Tensor:
-        idle = self._idle[width]
-        array = idle.pop() if idle else np.zeros((self._rows, width), np.float32)
+    def _room(self, *shape: int) -> Tensor:
+        idle = self._idle[shape]
+        array = idle.pop() if idle else np.zeros(shape, np.float32)
         tensor = torch.from_numpy(array)
         tensor.array = array  # type: ignore[attr-defined]
         weakref.finalize(tensor, idle.append, array).atexit = False
         return tensor
 
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        y = self._room(len(rows), x.shape[1])
+        _select(_array(x), rows.numpy(), _array(y))
+        return y
+
     def norm(self, x: Tensor, norm: Norm, onto: Tensor | None = None) -> Tensor:
-        y = self._room(x.shape[1])
+        y = self._room(*x.shape)
         _norm_rows(Stage.of(norm, _array(x)), _array(y), NO_MATRIX if onto is None else _array(onto), 1, 0, 1)
         return y
 
@@ -90,11 +95,11 @@ class RecordedOps(Ops):
         self, x: Tensor, linear: Linear, first: Norm | Nonlinearity | None = None, onto: Tensor | None = None
     ) -> Tensor:
         outputs, inputs = linear.weight.shape
-        z, stage = (x, NO_STAGE) if first is None else (self._room(inputs), Stage.of(first, _array(x)))
-        y, thin, extras = self._room(outputs), NO_THIN, Extras()
+        z, stage = (x, NO_STAGE) if first is None else (self._room(len(x), inputs), Stage.of(first, _array(x)))
+        y, thin, extras = self._room(len(x), outputs), NO_THIN, Extras()
         if linear.lora:
             inward, outward = self._factors[linear.lora]
-            narrowed = self._room(inward.matrix.shape[1])
+            narrowed = self._room(len(x), inward.matrix.shape[1])
             thin = inward.narrowing(_array(narrowed), linear.lora.scale)
             extras = outward._replace(thin=thin.narrowed)
         bias = NO_VECTOR if linear.bias is None else as_array(linear.bias)
@@ -104,7 +109,7 @@ class RecordedOps(Ops):
 
     def logits(self, x: Tensor, norm: Norm, head: Head) -> tuple[Tensor, Tensor]:
         """The final hidden states, and their logits before any adapter's change to the head."""
-        hidden, out = self._room(x.shape[1]), empty(self._rows, head.weight.shape[0])
+        hidden, out = self._room(*x.shape), empty(len(x), head.weight.shape[0])
         bias = NO_VECTOR if head.bias is None else as_array(head.bias)
         self._multiply(_array(hidden), Stage.of(norm, _array(x)), NO_THIN, head.weight, Extras(bias), out)
         if (centre := head.weight.centre) is not None:
@@ -119,11 +124,9 @@ class RecordedOps(Ops):
             multiply_floats(z, as_stored(weight.matrix), extras, out)
             return
         assert isinstance(weight, Int8Weight)
-        if z.shape[1] not in self._quantized:
-            self._quantized[z.shape[1]] = Quantized.empty(*z.shape)
-        weight.ahead.multiply(
-            sweep(z, stage, weight.ahead.conditioning, thin, self._quantized[z.shape[1]]), out, extras
-        )
+        if z.shape not in self._quantized:
+            self._quantized[z.shape] = Quantized.empty(*z.shape)
+        weight.ahead.multiply(sweep(z, stage, weight.ahead.conditioning, thin, self._quantized[z.shape]), out, extras)
 
     def attend(
         self, qkv: Tensor, shape: Attention, layout: Layout, rotation: Rotation | None, cache: LayerCache | None
@@ -131,7 +134,7 @@ class RecordedOps(Ops):
         assert cache is not None
         if shape.head_size not in self._scratch:
             self._scratch[shape.head_size] = scratch_for(shape, cache)
-        mixed = self._room(shape.heads * shape.head_size)
+        mixed = self._room(len(qkv), shape.heads * shape.head_size)
         attend_cached(_array(qkv), shape, layout.table, rotation, cache, _array(mixed), self._scratch[shape.head_size])
         return mixed, cache
 
@@ -139,6 +142,13 @@ class RecordedOps(Ops):
 def _array(tensor: Tensor) -> np.ndarray:
     """Unlike `tensor.numpy()`, it does not keep the tensor alive, whose end frees the array for another."""
     return tensor.array if hasattr(tensor, "array") else tensor.numpy()
+
+
+@kernel
+def _select(thread: int, threads: int, x: np.ndarray, rows: np.ndarray, y: np.ndarray) -> None:
+    for row in share(len(y), thread, threads):
+        for k in range(0, y.shape[1], LANES):
+            store(at(y, row, k), load(at(x, rows[row], k)))
 
 
 @kernel
