@@ -16,7 +16,7 @@ from statistics import median
 import torch
 
 import homespun
-from benchmarks.llama_peer import LlamaPeer, write_q8_0
+from benchmarks.llama_peer import LlamaPeer
 from homespun.generation.engine import Engine
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
@@ -91,7 +91,7 @@ def speculation_on_free_text(model, prompts):
 
 def compare(name, corpora, rounds, pool, path):
     model = homespun.load(name)
-    write_q8_0(model.blueprint.base.folder, path)
+    homespun.export(name, "gguf", path, type="q8_0")
 
     def peer(*arguments):
         time.sleep(0.05)  # the other side's threads spin for a while

@@ -1,48 +1,15 @@
-"""llama.cpp as a peer: a Q8_0 copy of a Llama-family model, and a lean loop over its C interface."""
+"""llama.cpp as a peer: a lean loop over its C interface."""
 
 import ctypes
-import json
 import time
 
-import gguf
 import llama_cpp as llama
 import numpy as np
-import safetensors.torch
 
 from homespun.generation.speculation import Speculator
 
 CONTEXT = 1024  # for each stream
 _silence = llama.llama_log_callback(lambda *_: None)
-
-
-def write_q8_0(folder, path):
-    """With no tokenizer, since both sides are given token ids."""
-    config = json.loads((folder / "config.json").read_text())
-    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    writer, names = (
-        gguf.GGUFWriter(path, "llama"),
-        gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]),
-    )
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(heads["q_proj"])
-    writer.add_head_count_kv(heads["k_proj"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
-    for name, tensor in safetensors.torch.load_file(folder / "model.safetensors").items():
-        if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbouring channels
-            tensor = tensor.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
-        kind = gguf.GGMLQuantizationType.Q8_0 if tensor.ndim == 2 else gguf.GGMLQuantizationType.F32
-        stored = gguf.quants.quantize(tensor.float().numpy(), kind)
-        writer.add_tensor(names.get_name(name, (".weight",)), stored, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 class LlamaPeer:

@@ -8,7 +8,7 @@ from homespun.errors import DataError, HomespunError, ModelError, RunError, Sett
 
 if TYPE_CHECKING:
     from homespun.evaluation.evaluate import Evaluation, evaluate
-    from homespun.exporting import export
+    from homespun.exporting.export import export
     from homespun.generation.continuation import Continuation, Hook
     from homespun.generation.generate import Generation, Request, generate, generate_all, stream
     from homespun.generation.prompt_files import generate_file
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # These import torch, which takes a second or two, and `homespun --help` should not wait for it.
 _LAZY = {
     "evaluation.evaluate": ("Evaluation", "evaluate"),
-    "exporting": ("export",),
+    "exporting.export": ("export",),
     "generation.continuation": ("Continuation", "Hook"),
     "generation.generate": ("Generation", "Request", "generate", "generate_all", "stream"),
     "generation.prompt_files": ("generate_file",),

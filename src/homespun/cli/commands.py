@@ -135,7 +135,7 @@ def serve(model: Model, /, *, quiet: Quiet = False, **flags: Any) -> None:
 @with_flags(settings.ExportSettings)
 def export(
     model: Model, /, *,
-    to: Annotated[settings.ExportForm, Parameter(help="A Transformers model, or a soft prompt file.", group=MAIN)],
+    to: Annotated[settings.ExportForm, Parameter(help="A whole model, or a soft prompt file.", group=MAIN)],
     out: Annotated[Path, Parameter(help="The folder or file to write.", group=MAIN)],
     quiet: Quiet = False, json: Json = False, **flags: Any,
 ) -> None:  # fmt: skip

@@ -61,6 +61,6 @@ class RopeConfig(BaseModel):
             case "longrope":  # as it is within the trained length
                 stretch = self.factor if "factor" in self.model_fields_set else context_length / trained_length
                 gain = self.attention_factor or math.sqrt(1 + math.log(max(stretch, 1), trained_length))
-                return Rotary(tuple((frequencies / torch.tensor(self.short_factor)).tolist()), gain)
+                return Rotary(tuple((frequencies / torch.tensor(self.short_factor)).tolist()), theta, gain)
         slowed = torch.lerp(frequencies, frequencies / self.factor, slowing.clamp(0, 1))
-        return Rotary(tuple(slowed.tolist()), gain)
+        return Rotary(tuple(slowed.tolist()), theta, gain)

@@ -12,6 +12,7 @@ LINEARS = ("qkv", "out", "up", "down")
 @dataclass(frozen=True)
 class Rotary:
     frequencies: tuple[float, ...]  # radians per position for each pair of channels, after any scaling
+    base: float  # of the frequencies before that
     gain: float = 1.0  # multiplies cosine and sine
 
 

@@ -3,7 +3,7 @@
 from homespun.settings.base import FloatType, Precision, Settings, flag, read_config
 from homespun.settings.generating import FileSettings, GenerateSettings, Sampling, ServeSettings
 from homespun.settings.inputs import COLUMN_SETTINGS, DataSettings, HubSettings, ModelSettings
-from homespun.settings.tuning import EvalSettings, ExportForm, ExportSettings, PreviewSettings, TrainSettings
+from homespun.settings.tuning import EvalSettings, ExportForm, ExportSettings, GgufType, PreviewSettings, TrainSettings
 
 __all__ = [
     "COLUMN_SETTINGS",
@@ -14,6 +14,7 @@ __all__ = [
     "FileSettings",
     "FloatType",
     "GenerateSettings",
+    "GgufType",
     "HubSettings",
     "ModelSettings",
     "Precision",

@@ -11,7 +11,8 @@ from pydantic import ByteSize, Field, NonNegativeFloat, NonNegativeInt, Positive
 from homespun.settings.base import FloatType, Fraction, Seed, Several
 from homespun.settings.inputs import DataSettings, ModelSettings
 
-ExportForm = Literal["merged", "kobold", "mkultra"]
+ExportForm = Literal["merged", "gguf", "kobold", "mkultra"]
+GgufType = Literal["f16", "q8_0", "q4_0"]
 
 
 class _TuningData(DataSettings, ModelSettings):
@@ -157,9 +158,11 @@ class EvalSettings(DataSettings, ModelSettings):
 
 class ExportSettings(ModelSettings):
     to: ExportForm = "merged"
-    """A Transformers model with the adapter merged in, or a soft prompt file."""
+    """A Transformers model or a GGUF file with the adapter merged in, or a soft prompt file."""
     dtype: FloatType = "fp32"
     """The type of a merged model's weights. A narrower one can round some of the tuning away."""
+    type: GgufType = "f16"
+    """The type of a GGUF file's matrices."""
     name: str = ""
     """The soft prompt's name. By default, that of its file."""
     author: str = ""
@@ -172,6 +175,7 @@ class ExportSettings(ModelSettings):
     @pydantic.model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
         self._only_with("to", "merged", "dtype")
+        self._only_with("to", "gguf", "type")
         self._only_with("to", "kobold", "author", "supported")
         self._only_with("to", "kobold or mkultra", "name", "description")
         return self
