@@ -9,6 +9,7 @@ from homespun.errors import DataError, HomespunError, ModelError, RunError, Sett
 if TYPE_CHECKING:
     from homespun.evaluation.evaluate import Evaluation, evaluate
     from homespun.exporting.export import export
+    from homespun.exporting.quantize import quantize
     from homespun.generation.continuation import Continuation, Hook
     from homespun.generation.generate import Generation, Request, generate, generate_all, stream
     from homespun.generation.prompt_files import generate_file
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _LAZY = {
     "evaluation.evaluate": ("Evaluation", "evaluate"),
     "exporting.export": ("export",),
+    "exporting.quantize": ("quantize",),
     "generation.continuation": ("Continuation", "Hook"),
     "generation.generate": ("Generation", "Request", "generate", "generate_all", "stream"),
     "generation.prompt_files": ("generate_file",),
@@ -59,6 +61,7 @@ __all__ = [
     "generate_file",
     "load",
     "preview",
+    "quantize",
     "serve",
     "stream",
     "train",

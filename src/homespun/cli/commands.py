@@ -147,6 +147,20 @@ def export(
         _print_json({"to": to, "out": str(written)})
 
 
+@app.command(sort_key=8)
+@with_flags(settings.QuantizeSettings)
+def quantize(
+    model: Model, /, *, out: Annotated[Path, Parameter(help="The folder to write.", group=MAIN)],
+    quiet: Quiet = False, json: Json = False, **flags: Any,
+) -> None:  # fmt: skip
+    """Write a model in 4 bits, by GPTQ."""
+    with display.Display(quiet) as shown:
+        written = homespun.quantize(model, out, callbacks=shown, **flags)
+        shown.on_message(f"Wrote {written}.")
+    if json:
+        _print_json({"out": str(written)})
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a legacy locale cannot spell all that a model says

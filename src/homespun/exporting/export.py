@@ -1,26 +1,19 @@
 """The forms of export, and the comparison of each with the tuned model."""
 
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from homespun.callbacks import QUIET, Callbacks
 from homespun.errors import RunError, SettingsError
 from homespun.exporting.gguf import read_back, require_writable, write_gguf
 from homespun.exporting.gguf_weights import context_length
 from homespun.exporting.modelfile import modelfile
+from homespun.exporting.trial import Trial, model_folder, require_free
 from homespun.formats import soft_prompts
 from homespun.formats.files import replacing, write_bytes
 from homespun.loading.blueprint import find_model
 from homespun.loading.model import Model
-from homespun.settings import ExportForm, ExportSettings, ModelSettings
-
-_TRIAL = "A short text shows whether the export answers as the tuned model does: 1, 2, 3."
-LEAST_EFFECT = 0.99  # of the tuning that must survive the export without a warning
+from homespun.settings import ExportForm, ExportSettings
 
 
 def export(
@@ -29,12 +22,11 @@ def export(
 ) -> Path:  # fmt: skip
     """`options` are those of `ExportSettings`."""
     settings, out = ExportSettings.of(settings, options, {"to": to}), Path(out).expanduser()
-    if out.exists() and (to != "merged" or not out.is_dir() or any(out.iterdir())):
-        raise SettingsError(f"{out} exists already. Choose another --out, or remove it first.")
+    require_free(out, may_be_empty=to == "merged")
     if to == "gguf" and set(out.name) & set('"\r\n'):
         raise SettingsError("A Modelfile cannot name a file with a quote or a line break in it. Choose another --out.")
-    if to == "gguf" and out.with_name(f"{out.name}.Modelfile").exists():
-        raise SettingsError(f"{out}.Modelfile exists already. Choose another --out, or remove it first.")
+    if to == "gguf":
+        require_free(out.with_name(f"{out.name}.Modelfile"))
     blueprint = find_model(model, settings, callbacks)
     if (is_whole := to in ("merged", "gguf")) == bool(blueprint.soft_length):
         needs = "a LoRA or a whole model; a soft prompt exports to kobold and mkultra" if is_whole else "a soft prompt"
@@ -55,43 +47,9 @@ def export(
     return out
 
 
-class _Trial:
-    """What the tuned model and its base make of a short text, to hold an export against."""
-
-    def __init__(self, model: Model, length: int) -> None:
-        self._ids = model.tokenizer.encode(_TRIAL)[:length]
-        self._tuned = self._logprobs(model)
-        self._effect = (self._logprobs(model.bare()) - self._tuned).norm()
-
-    def compare(self, written: Model, rounding: str, mend: str, callbacks: Callbacks) -> None:
-        logprobs = self._logprobs(written)
-        divergence = torch.kl_div(logprobs, self._tuned, log_target=True).sum(dim=1).mean().abs()
-        error = (logprobs - self._tuned).norm()
-        callbacks.on_message(
-            f"Read back, the export differs from the tuned model by a KL divergence of {divergence:.2g}."
-        )
-        if self._effect and error > (1 - LEAST_EFFECT) * self._effect and rounding != "fp32":
-            callbacks.on_warning(
-                f"Rounding to {rounding} moves the logits by {error / self._effect:.0%} of what tuning did. {mend}"
-            )
-
-    def _logprobs(self, model: Model) -> Tensor:
-        return model.logits(self._ids).log_softmax(dim=1)
-
-
 def _write_merged(model: Model, out: Path, settings: ExportSettings, callbacks: Callbacks) -> None:
-    trial = _Trial(model, model.context_length)
-    model.merge()
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as aside:
-        model.save(folder := Path(aside) / "model", settings.dtype)
-        if record := model.blueprint.record:  # it says how to speak to the model; its result quotes the user's data
-            record.model_copy(update={"result": None}).write(folder)
-        plain = ModelSettings(trust_remote_code=settings.trust_remote_code)
-        written = Model(find_model(folder, plain, QUIET), plain, QUIET)
-        trial.compare(written, settings.dtype, "--dtype fp32 keeps it all.", callbacks)
-        if out.exists():
-            out.rmdir()
-        shutil.move(folder, out)
+    with model_folder(model, out, settings.dtype, "--dtype fp32 keeps it all.", callbacks) as folder:
+        model.save(folder, settings.dtype)
 
 
 def _write_gguf(model: Model, out: Path, settings: ExportSettings, callbacks: Callbacks) -> None:
@@ -100,7 +58,7 @@ def _write_gguf(model: Model, out: Path, settings: ExportSettings, callbacks: Ca
         callbacks.on_warning(
             f"llama.cpp has no sliding window for this model, so its context there is {length:,} tokens."
         )
-    trial, for_ollama = _Trial(model, length), modelfile(out.name, model.prompting, model.stop_tokens)
+    trial, for_ollama = Trial(model, length), modelfile(out.name, model.prompting, model.stop_tokens)
     model.merge()
     with replacing(out) as aside:
         write_gguf(model, aside, out.stem, settings.type, callbacks)

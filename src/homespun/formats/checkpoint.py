@@ -1,6 +1,7 @@
 """A model's weight files, read one tensor at a time: safetensors or PyTorch's .bin, sharded or not."""
 
 import pickle
+import re
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,6 +14,8 @@ from homespun.errors import ModelError
 from homespun.formats.files import read_json, write_json, write_tensors
 
 SHARD_BYTES = 2**31
+# GPTQ's tools give their one file any name, so a lone file is taken unless it is plainly a shard or something else.
+_NOT_WEIGHTS = re.compile(r"adapter_|training_args|optimizer|scheduler|\.|.*-\d{5}")
 REMAP_BYTES = 2**28  # the pages of a mapped file count as ours until it is closed
 
 
@@ -88,6 +91,17 @@ def _find_files(folder: Path, *names: str) -> list[Path]:
             return [folder / name]
         if (index := folder / f"{name}.index.json").exists():
             return [folder / shard for shard in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    others = sorted(
+        path
+        for path in folder.iterdir()
+        if path.suffix in (".safetensors", ".pt", ".bin") and not _NOT_WEIGHTS.match(path.stem)
+    )
+    if len(others) == 1 and names[0].startswith("model"):
+        return others
+    if others and names[0].startswith("model"):
+        raise ModelError(
+            f"{folder} has several files of weights: {', '.join(path.name for path in others)}. Keep only one there."
+        )
     raise ModelError(f"{folder} has no weights: there is no {' or '.join(names)}, whole or in shards.")
 
 

@@ -14,6 +14,8 @@ _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "*.model"]
 _WEIGHT_FILES = (
     ["model*.safetensors", "adapter_model.safetensors"],
     ["pytorch_model*.bin", "adapter_model.bin"],
+    ["*.safetensors"],
+    ["*.pt"],
 )
 
 

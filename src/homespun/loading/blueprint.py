@@ -11,6 +11,7 @@ from homespun.formats import peft
 from homespun.formats.adapter import Adapter
 from homespun.formats.files import parse, read_json
 from homespun.formats.hub import Source
+from homespun.formats.quantized import scheme_of
 from homespun.formats.record import Record
 from homespun.formats.soft_prompts import read_soft_prompt
 from homespun.model.families import FAMILIES
@@ -38,9 +39,7 @@ class Blueprint:
     why_foreign: str = field(init=False, default="")
 
     def __post_init__(self) -> None:
-        path, kind = self.base.folder / "config.json", str(self.config.get("model_type"))
-        if self.config.get("quantization_config"):
-            raise ModelError(f"{path} describes a quantised model. Only float weights can be read; use the original.")
+        kind = str(self.config.get("model_type"))
         self.why_foreign = f"There is no spec for {kind}."
         if kind in FAMILIES:
             try:
@@ -49,6 +48,8 @@ class Blueprint:
                 self.family = family
             except (ModelError, IndexError, RuntimeError, ZeroDivisionError) as error:
                 self.why_foreign = f"The {kind} spec does not cover this model. {error}"
+        if scheme_of(self.config, self.base.folder) and not self.family:
+            raise ModelError(f"Quantised weights need our own decoder. {self.why_foreign}")
 
     @property
     def context_length(self) -> int:
@@ -122,6 +123,7 @@ def design_model(name: str | Path, settings: ModelSettings, seed: int) -> Bluepr
     elif Path(name).exists() or not (config := default_config(str(name)) or {}):
         folder = Source.find(name, hub).folder
         config = _read_config(folder, None)
+    config.pop("quantization_config", None)
     if folder is None and not settings.tokenizer:
         raise SettingsError(f"{name} comes with no tokenizer. Name one, as in --tokenizer openai-community/gpt2.")
     prompting = find_prompting(folder or Path(), config, settings)

@@ -33,7 +33,9 @@ class Converted(NamedTuple):
 class Int8Cache:
     def __init__(self, folder: Path, *facts: object) -> None:
         """`facts` are whatever decides the weights, besides the files in `folder`."""
-        paths = sorted(path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin") and path.exists())
+        paths = sorted(
+            path for path in folder.iterdir() if path.suffix in (".safetensors", ".bin", ".pt") and path.exists()
+        )
         files = [
             (path.resolve(), (found := path.stat()).st_size, found.st_mtime_ns, found.st_ctime_ns) for path in paths
         ]

@@ -130,15 +130,19 @@ class Model:
     def save(self, folder: str | Path, dtype: FloatType = "fp32") -> None:
         """With tokenizer and template: the adapter for PEFT if there is one, and else the model for Transformers."""
         (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
-        self.tokenizer.save(folder, self.prompting.template.source if self.prompting.template else None)
         with self.active():
+            self.save_tokenizer(folder, with_stops=not is_adapted(self.module))
             if is_adapted(self.module):
                 adapter = extract(self.module)
                 adapter.base, adapter.revision = self.blueprint.base.name, self.blueprint.base.revision
                 write_peft(adapter, folder)
             else:
                 self.module.save(folder, FLOAT_TYPES[dtype])
-                write_json(folder / "generation_config.json", {"eos_token_id": sorted(self.stop_tokens)})
+
+    def save_tokenizer(self, folder: Path, with_stops: bool) -> None:
+        self.tokenizer.save(folder, self.prompting.template.source if self.prompting.template else None)
+        if with_stops:
+            write_json(folder / "generation_config.json", {"eos_token_id": sorted(self.stop_tokens)})
 
     @property
     def stop_tokens(self) -> set[int]:

@@ -11,6 +11,7 @@ from homespun.callbacks import Callbacks
 from homespun.data.packing import pack
 from homespun.data.samples import Example
 from homespun.errors import HomespunError, SettingsError
+from homespun.formats.quantized import scheme_of
 from homespun.loading.blueprint import Blueprint
 from homespun.loading.int8_cache import Int8Cache
 from homespun.model.native import NativeNetwork
@@ -81,7 +82,14 @@ def _use_int8(network: NativeNetwork, blueprint: Blueprint, only_if_close: bool,
 
     tokenizer = blueprint.prompting.tokenizer
     check = _example(tokenizer.encode(_CHECK_TEXT), network)
-    facts = blueprint.config, network.vocabulary, network.fingerprint(), check.ids.tolist(), tokenizer.template
+    facts = (
+        blueprint.config,
+        scheme_of(blueprint.config, blueprint.base.folder),
+        network.vocabulary,
+        network.fingerprint(),
+        check.ids.tolist(),
+        tokenizer.template,
+    )
     cache = Int8Cache(blueprint.base.folder, *facts, _STORY, _QUESTION, _ANSWER, _FACTS)
     if is_refused(cache.divergence()):
         return False

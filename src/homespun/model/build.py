@@ -1,7 +1,7 @@
 """Between a checkpoint's tensors and a decoder. Matrices stay on disk until a precision is chosen for them."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from homespun.errors import ModelError
-from homespun.formats.checkpoint import Checkpoint
+from homespun.formats.quantized import Scheme, WidenedCheckpoint
 from homespun.model.decoder import Decoder
 from homespun.model.families import Family
 from homespun.model.naming import Names
@@ -21,8 +21,8 @@ from homespun.ops.reference import Ops
 _BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$|\.embed_positions(\.weights)?$")
 
 
-def build_decoder(family: Family, folder: Path, ops: Ops) -> Decoder:
-    reader = _Reader(family, folder)
+def build_decoder(family: Family, folder: Path, scheme: Scheme | None, ops: Ops) -> Decoder:
+    reader = _Reader(family, folder, scheme)
     spec, names = reader.spec, reader.names
     decoder = Decoder(spec, ops)
     decoder.embedding = table = reader.token_table(names.in_root(names.embedding))
@@ -54,8 +54,8 @@ def build_head(table: TokenTable, vocabulary: int, bias: Tensor | None) -> Head:
     return Head(table, vocabulary, weight, None if bias is None else F.pad(bias[:vocabulary], (0, spare)))
 
 
-def stored_tensors(decoder: Decoder, names: Names, matrix: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """The way back. `matrix` gives a linear layer's, by a name such as `3.qkv`."""
+def stored_tensors(decoder: Decoder, names: Names) -> Iterator[tuple[str, Tensor]]:
+    """The way back, for all but the linear layers' matrices."""
     spec, head = decoder.spec, decoder.head
     yield f"{names.in_root(names.embedding)}.weight", decoder.embedding.matrix[: head.vocabulary]
     if head.table is not decoder.embedding:
@@ -71,11 +71,8 @@ def stored_tensors(decoder: Decoder, names: Names, matrix: Callable[[str], Tenso
         if norm.bias is not None:
             yield f"{module}.bias", norm.bias
     for layer, name, linear in decoder.linears():
-        whole = matrix(f"{layer}.{name}")
-        for part in names.parts(spec, layer, name):
-            rows = part.to_theirs(whole[part.start : part.stop])
-            yield f"{part.module}.weight", rows.T if names.transposed else rows
-            if linear.bias is not None:
+        if linear.bias is not None:
+            for part in names.parts(spec, layer, name):
                 yield f"{part.module}.bias", part.to_theirs(linear.bias[part.start : part.stop])
 
 
@@ -92,10 +89,10 @@ def _norms(decoder: Decoder, spec: Spec, names: Names) -> Iterator[tuple[torch.n
 class _Reader:
     """Reads tensors by name, and sees to it that checkpoint and config account for one another."""
 
-    def __init__(self, family: Family, folder: Path) -> None:
+    def __init__(self, family: Family, folder: Path, scheme: Scheme | None) -> None:
         self.spec, self.names, self.folder = family.spec(), family.names(), folder
-        self.checkpoint = Checkpoint(folder)
-        self.unread = {name for name in self.checkpoint.shapes if not _BUFFERS.search(name)}
+        self.checkpoint = WidenedCheckpoint(folder, scheme, self.spec.width, self.names.transposed)
+        self.unread = {name for name in self.checkpoint.shapes if not _BUFFERS.search(name)} - self.checkpoint.spare
 
     def claim(self, name: str, *shape: int) -> str:
         """The name under which a tensor is stored, which leaves out the root if no head was saved."""

@@ -1,6 +1,7 @@
 """A model of one of the families, run by our own decoder."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from homespun.formats.checkpoint import write_checkpoint
 from homespun.formats.files import write_json
+from homespun.formats.quantized import scheme_of
 from homespun.model.batch import Batch
 from homespun.model.build import build_decoder, build_head, stored_tensors
 from homespun.model.cache import KeyValueCache
@@ -25,7 +27,7 @@ class NativeNetwork(Network):
     def __init__(self, family: Family, config: dict[str, Any], folder: Path, ops: Ops) -> None:
         super().__init__()
         self.config, self.names = config, family.names()
-        self.decoder = build_decoder(family, folder, ops)
+        self.decoder = build_decoder(family, folder, scheme_of(config, folder), ops)
         self.weights = Weights(self.decoder)
         self.masters = nn.ParameterDict()  # the matrices in fp32, once they are trained
         spec = self.decoder.spec
@@ -104,9 +106,21 @@ class NativeNetwork(Network):
         self.weights.refresh()
 
     def save(self, folder: Path, dtype: torch.dtype) -> None:
-        tensors = stored_tensors(self.decoder, self.names, lambda name: self.weights.sources[name].read())
-        write_checkpoint(folder, ((name, tensor.detach().to(dtype)) for name, tensor in tensors))
-        config = {key: value for key, value in self.config.items() if key not in ("torch_dtype", "auto_map")}
+        self.save_with(folder, dtype, ((name, tensor.to(dtype)) for name, tensor in self._matrices()))
+
+    def save_with(self, folder: Path, dtype: torch.dtype, matrices: Iterable[tuple[str, Tensor]], **more: Any) -> None:
+        """`matrices` stand for those of the linear layers, and `more` goes into the config."""
+        rest = ((name, tensor.detach().to(dtype)) for name, tensor in stored_tensors(self.decoder, self.names))
+        write_checkpoint(folder, itertools.chain(rest, matrices))
+        outdated = ("torch_dtype", "auto_map", "quantization_config")
+        config = {key: value for key, value in self.config.items() if key not in outdated}
         tied, type_name = self.tables[0] is self.tables[1], str(dtype).removeprefix("torch.")
         changes = {"vocab_size": self.vocabulary, "tie_word_embeddings": tied, "dtype": type_name}
-        write_json(folder / "config.json", config | changes)
+        write_json(folder / "config.json", config | changes | more)
+
+    def _matrices(self) -> Iterator[tuple[str, Tensor]]:
+        for site in self.sites():
+            whole = site.read().detach()
+            for part in site.parts:
+                rows = part.to_theirs(whole[part.start : part.stop])
+                yield f"{part.module}.weight", rows.T if self.transposed else rows

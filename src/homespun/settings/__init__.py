@@ -3,7 +3,15 @@
 from homespun.settings.base import FloatType, Precision, Settings, flag, read_config
 from homespun.settings.generating import FileSettings, GenerateSettings, Sampling, ServeSettings
 from homespun.settings.inputs import COLUMN_SETTINGS, DataSettings, HubSettings, ModelSettings
-from homespun.settings.tuning import EvalSettings, ExportForm, ExportSettings, GgufType, PreviewSettings, TrainSettings
+from homespun.settings.tuning import (
+    EvalSettings,
+    ExportForm,
+    ExportSettings,
+    GgufType,
+    PreviewSettings,
+    QuantizeSettings,
+    TrainSettings,
+)
 
 __all__ = [
     "COLUMN_SETTINGS",
@@ -19,6 +27,7 @@ __all__ = [
     "ModelSettings",
     "Precision",
     "PreviewSettings",
+    "QuantizeSettings",
     "Sampling",
     "ServeSettings",
     "Settings",

@@ -179,3 +179,14 @@ class ExportSettings(ModelSettings):
         self._only_with("to", "kobold", "author", "supported")
         self._only_with("to", "kobold or mkultra", "name", "description")
         return self
+
+
+class QuantizeSettings(DataSettings, ModelSettings):
+    bits: Literal[2, 3, 4, 8] = 4
+    """For each weight of the linear layers."""
+    group_size: Annotated[int, Field(gt=0, le=2**16, multiple_of=16)] | None = None
+    """How many inputs share a scale. By default the largest of 128, 64 and 32 that divides the model's sizes."""
+    calibration: Annotated[tuple[str | Path | Mapping[str, Any], ...], Several] = ()
+    """Data like that which the model will see. By default, the model writes its own."""
+    calibration_tokens: Annotated[int, Field(ge=256, le=2**22)] = 16384
+    """About how much of it is used."""
