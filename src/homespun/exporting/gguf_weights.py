@@ -9,7 +9,7 @@ from torch import Tensor
 from homespun.errors import SettingsError
 from homespun.model.decoder import Decoder
 from homespun.model.spec import Spec
-from homespun.ops.layers import Nonlinearity, Norm
+from homespun.ops.layers import Norm
 
 _ARCHITECTURES = dict.fromkeys(("llama", "mistral", "phi3"), "llama") | {
     "qwen2": "qwen2",
@@ -34,7 +34,7 @@ def architecture_of(spec: Spec) -> str:
     architecture, size = _ARCHITECTURES[spec.family], spec.attention[0].head_size
     activations = ("gelu", "gelu_tanh") if spec.centred_norm else ("silu",)
     lacks = {
-        "its activation": spec.nonlinearity not in [Nonlinearity(name, not spec.centred_norm) for name in activations],
+        "its activation": spec.nonlinearity not in [(name, not spec.centred_norm) for name in activations],
         "its partial rotation": architecture == "llama" and 2 * len(spec.rotary[0].frequencies) != size,
         "its rotary scaling": architecture != "llama" and bool(spec.rotary) and _rotary_factors(spec) is not None,
         "its biases": (architecture == "qwen3" and bool(spec.biased)) or (spec.centred_norm and len(spec.biased) != 4),

@@ -44,7 +44,12 @@ def quantize(
     opened = Model(blueprint, settings, callbacks)
     network, bits = opened.module, settings.bits
     assert isinstance(network, NativeNetwork)
-    described = {"quant_method": "gptq", "checkpoint_format": "gptq", "bits": bits, "group_size": group_size}
+    described: dict[str, Any] = {
+        "quant_method": "gptq",
+        "checkpoint_format": "gptq",
+        "bits": bits,
+        "group_size": group_size,
+    }
     described |= {"sym": True, "desc_act": False, "damp_percent": DAMPING}
     mend = "Put the adapter on the quantised base to keep it whole."
     try:

@@ -48,9 +48,9 @@ class Engine:
     @classmethod
     def of(cls, model: Model) -> "Engine":
         """The one that keeps this model's cache from call to call."""
-        shared = model.shared
-        if not shared.lock.acquire(blocking=shared.engine is None):
-            return shared.engine
+        shared, in_use = model.shared, model.shared.engine
+        if not shared.lock.acquire(blocking=in_use is None):
+            return in_use
         try:
             if shared.engine and shared.engine._stepping:  # this very thread is, so a hook is asking
                 return cls(model)
@@ -172,9 +172,8 @@ class Engine:
                 most = min(MOST_GUESSES, answer.room - 1, len(block.tokens) - lane.known, ROWS_AT_ONCE - rows - 1)
                 lane.guesses = answer.speculator.guess(max(most, 0), worthwhile)
                 block.tokens[lane.known : lane.known + len(lane.guesses)] = lane.guesses
-            if (
-                rows + (count := lane.unread + len(lane.guesses)) > 1.1 * ROWS_AT_ONCE
-            ):  # a small rest may as well come along
+            count = lane.unread + len(lane.guesses)
+            if rows + count > 1.1 * ROWS_AT_ONCE:  # a small rest may as well come along
                 count = ROWS_AT_ONCE - rows
             ids.append(block.tokens[block.length : block.length + count])
             segments.append(block.segment(rows, count))

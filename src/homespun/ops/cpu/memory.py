@@ -54,11 +54,8 @@ def release() -> None:
 
 def as_stored(tensor: torch.Tensor) -> np.ndarray:
     """Kernels take int16 for fp16, and uint16 for bf16."""
-    return (
-        tensor.detach()
-        .view({torch.float16: torch.int16, torch.bfloat16: torch.uint16}.get(tensor.dtype, tensor.dtype))
-        .numpy()
-    )
+    stand_ins = {torch.float16: torch.int16, torch.bfloat16: torch.uint16}
+    return tensor.detach().view(stand_ins.get(tensor.dtype, tensor.dtype)).numpy()
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
