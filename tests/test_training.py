@@ -228,7 +228,7 @@ def test_an_overflow_stops_the_run_before_it_reaches_the_weights(llama, pairs, o
         for tensor in safetensors.torch.load_file(path).values()
     )
     with pytest.raises(homespun.ModelError, match="fp16"):
-        homespun.generate(loud, "Hi", precision="fp16")
+        homespun.generate(loud, "Hi " * 30, precision="fp16")  # a few rows would be multiplied in fp32
     assert math.isfinite(train(loud, pairs, out).train_loss)
 
 
