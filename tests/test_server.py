@@ -4,6 +4,7 @@ import shutil
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -141,3 +142,12 @@ def test_check_and_abort_reach_only_their_own_answer(slow):
         assert slow.post("/api/extra/generate/check", json={"genkey": "mine"}).json()["results"][0]["text"][0] == "x"
         assert slow.post("/api/extra/abort", json={"genkey": "mine"}).json() == {"success": "true", "done": "true"}
         assert '"finish_reason": "stop"' in list(lines)[-2]
+
+
+def test_a_server_that_stops_tells_its_clients(llama, monkeypatch):
+    monkeypatch.setattr("homespun.serving.server.generate", lambda *_, **__: None)
+    monkeypatch.setattr(Engine, "_advance", lambda *_: time.sleep(0.01) or [])
+    with ThreadPoolExecutor(1) as pool, serving(llama) as address, httpx.Client(base_url=address) as client:
+        waiting = pool.submit(httpx.post, f"{address}/v1/completions", json=ASK, timeout=60)
+        wait_for_queue(client, 1)
+    assert waiting.result().status_code == 503 and "is stopping" in waiting.result().text

@@ -39,9 +39,13 @@ _PAGE_HEADERS = {
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, callbacks: Callbacks) -> None:
+    def __init__(self, config: uvicorn.Config, worker: Worker, callbacks: Callbacks) -> None:
         super().__init__(config)
-        self._callbacks = callbacks
+        self._worker, self._callbacks = worker, callbacks
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._worker.dismiss_all()
+        await super().shutdown(sockets)
 
     async def on_tick(self, counter: int) -> bool:
         return self._callbacks.should_stop() or await super().on_tick(counter)
@@ -59,29 +63,30 @@ def serve(
     if settings.adapters and not settings.adapters.is_dir():
         raise SettingsError(f"--adapters {settings.adapters} is not a folder.")
     with _listen(settings) as listener:
-        app = build_app(loaded(model, settings, callbacks), settings, callbacks)
+        catalog, worker = _start(loaded(model, settings, callbacks), settings, callbacks)
         host, port = listener.getsockname()[:2]
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         callbacks.on_message(f"Serving at {address}, with OpenAI's interface at /v1 and KoboldAI's at /api.")
         config = uvicorn.Config(
-            app,
+            _app(catalog, worker, settings),
             log_level="warning",
             ws="none",
             proxy_headers=False,
             limit_concurrency=MOST_CONNECTIONS,
             timeout_graceful_shutdown=3,
         )
-        _Server(config, callbacks).run([listener])
+        _Server(config, worker, callbacks).run([listener])
 
 
-def build_app(model: Model, settings: ServeSettings, callbacks: Callbacks) -> ASGIApp:
-    catalog, draft = (
-        Catalog(model, settings.adapters, callbacks),
-        open_draft(model, settings.draft, settings, callbacks),
-    )
+def _start(model: Model, settings: ServeSettings, callbacks: Callbacks) -> tuple[Catalog, Worker]:
+    catalog = Catalog(model, settings.adapters, callbacks)
+    draft = open_draft(model, settings.draft, settings, callbacks)
     for served in catalog.models.values():  # kernels are compiled now, and not while a client waits
         generate(served, [0], max_tokens=1)
-    worker = Worker(Engine.of(model), draft, settings.queue)
+    return catalog, Worker(Engine.of(model), draft, settings.queue)
+
+
+def _app(catalog: Catalog, worker: Worker, settings: ServeSettings) -> ASGIApp:
     app = FastAPI(openapi_url=None, lifespan=lambda _: worker.running())
     app.include_router(openai.routes(catalog, worker))
     app.include_router(kobold.Kobold(catalog, worker, protected=bool(settings.api_key)).routes())

@@ -84,6 +84,13 @@ class Worker:
     def withdraw(self, job: Job) -> None:
         self._orders.put((job, False))
 
+    def dismiss_all(self) -> None:
+        for job in self._open:
+            for answer in job.answers:
+                if not answer.finish_reason:
+                    answer.error = RefusalError(503, "service_unavailable", "The server is stopping.")
+            self.withdraw(job)
+
     async def _watch(self, request: Request, job: Job) -> None:
         """A server also reports a disconnection once its response is complete."""
         try:
