@@ -1,5 +1,6 @@
 """What data comes to, whichever file and layout it arrived in."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,11 @@ class Chat(NamedTuple):
 class Example(NamedTuple):
     ids: np.ndarray
     trained: np.ndarray  # whether each token is a target; the first never is
+
+    @classmethod
+    def of_text(cls, ids: Sequence[int]) -> "Example":
+        """Every token that can be a target is one."""
+        return cls(np.array(ids), np.arange(len(ids)) > 0)
 
     @property
     def first_target(self) -> int:

@@ -14,9 +14,9 @@ from homespun.evaluation.exact import Question, pick, questions_in
 from homespun.evaluation.loss import mean_loss
 from homespun.formats.files import write_bytes
 from homespun.generation.generate import answer_all
-from homespun.loading.blueprint import Blueprint, find_model
+from homespun.loading.blueprint import Blueprint
 from homespun.loading.data import prepare_for
-from homespun.loading.model import Model, base_of, loaded, open_model
+from homespun.loading.model import Model, base_of, blueprint_for, loaded
 from homespun.settings import COLUMN_SETTINGS, EvalSettings, ModelSettings
 
 SPARE_TOKENS = 8  # that an answer may run over the longest expected one
@@ -43,16 +43,14 @@ def evaluate(
         raise SettingsError(f"--predictions {settings.predictions} should be a file in a folder that exists.")
     if settings.predictions and settings.predictions.exists() and not _holds_predictions(settings.predictions):
         raise SettingsError(f"--predictions {settings.predictions} would overwrite a file that holds something else.")
-    blueprint = model.blueprint if isinstance(model, Model) else find_model(model, settings, callbacks)
+    blueprint = blueprint_for(model, settings, callbacks)
     prepared = _prepare(blueprint, data, settings, tokenize, callbacks)
     if settings.metric == "exact" and prepared.examples.index["first_target"].max() == 1:
         raise DataError(
             "--metric exact needs prompts and answers, and this is plain text. "
             "Choose them with --prompt-column and --completion-column."
         )
-    model = (
-        loaded(model, settings, callbacks) if isinstance(model, Model) else open_model(blueprint, settings, callbacks)
-    )
+    model = loaded(model, settings, callbacks, blueprint)
 
     stops = model.stop_tokens
     examples = prepared.examples.select(slice(None if settings.metric == "exact" else 0))

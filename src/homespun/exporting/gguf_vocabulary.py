@@ -73,7 +73,7 @@ class Vocabulary(NamedTuple):
 def chat_template(prompting: Prompting) -> str | None:
     """With the run's system message built in, since GGUF has no other place for it."""
     if prompting.system is None:
-        return prompting.template.source if prompting.wraps and prompting.template else None
+        return prompting.chat_template.source if prompting.is_chat else None
     system = to_json([{"role": "system", "content": prompting.system}])
     default = f"{{% if messages[0]['role'] != 'system' %}}{{% set messages = {system} + messages %}}{{% endif %}}"
     return default + prompting.chat_template.source

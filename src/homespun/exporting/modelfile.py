@@ -20,7 +20,7 @@ def modelfile(weights: str, prompting: Prompting, stops: Iterable[int]) -> str:
 
 
 def _template(prompting: Prompting) -> str:
-    if not (prompting.system or (prompting.wraps and prompting.template)):
+    if not (prompting.system or prompting.is_chat):
         return "{{ .Prompt }}"
     opening, asking, between, _ = _around(prompting, "user", "assistant", "user")
     [_, last] = _around(prompting, "user")

@@ -83,15 +83,16 @@ def _calibration(blueprint: Blueprint, settings: QuantizeSettings, callbacks: Ca
         return list(examples.spread(max(1, round(settings.calibration_tokens / examples.lengths.mean()))))
     callbacks.on_message("There is no --calibration data, so the model writes its own.")
     model = open_model(blueprint, settings, callbacks)
-    count = -(-settings.calibration_tokens // min(OWN_TEXT_TOKENS, model.context_length))
+    length = min(OWN_TEXT_TOKENS, model.context_length)
+    count = -(-settings.calibration_tokens // length)
     words = np.random.default_rng(0).integers(len(model.tokenizer) // 10, size=count)  # the commoner tokens come first
     openings = [[*model.tokenizer.opening, int(word)] for word in words]
-    length = min(OWN_TEXT_TOKENS, model.context_length) - len(openings[0])
     texts = []
-    results = generate_all(model, openings, temperature=0.9, seed=0, max_tokens=length, ignore_end=True)
+    results = generate_all(
+        model, openings, temperature=0.9, seed=0, max_tokens=length - len(openings[0]), ignore_end=True
+    )
     for opening, result in zip(track(openings, "Writing", callbacks), results, strict=True):
-        ids = np.array(opening + result.outputs[0].token_ids)
-        texts.append(Example(ids, np.arange(len(ids)) > 0))
+        texts.append(Example.of_text(opening + result.outputs[0].token_ids))
     return texts
 
 

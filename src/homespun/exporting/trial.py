@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from homespun.callbacks import QUIET, Callbacks
 from homespun.errors import SettingsError
 from homespun.loading.blueprint import find_model
 from homespun.loading.model import Model
+from homespun.loading.precision import mean_divergence
 from homespun.settings import ModelSettings
 
 _TRIAL = "A short text shows whether the export answers as the tuned model does: 1, 2, 3."
@@ -29,7 +29,7 @@ class Trial:
 
     def compare(self, written: Model, rounding: str, mend: str, callbacks: Callbacks) -> None:
         logprobs = self._logprobs(written)
-        divergence = torch.kl_div(logprobs, self._tuned, log_target=True).sum(dim=1).mean().abs()
+        divergence = abs(mean_divergence(logprobs, self._tuned))
         error = (logprobs - self._tuned).norm()
         callbacks.on_message(f"Read back, it differs from the model by a KL divergence of {divergence:.2g}.")
         if self._effect and error > (1 - LEAST_EFFECT) * self._effect and rounding != "fp32":

@@ -186,9 +186,9 @@ class Continuation:
 
 
 def end_tokens(model: Model, settings: Sampling) -> set[int]:
-    ends, prompting = model.stop_tokens, model.prompting
+    ends = model.stop_tokens
     if settings.has_form:
         return ends
-    if model.tokenizer.ends_lines and (settings.raw or not (prompting.wraps and prompting.template)):
+    if model.tokenizer.ends_lines and (settings.raw or not model.prompting.is_chat):
         ends.discard(model.tokenizer.end)
     return set() if settings.ignore_end else ends

@@ -54,7 +54,7 @@ class Conversation:
 
     def _fit(self, question: Message) -> list[int]:
         """Once the context is full, a third of it is cleared, so that the cache serves the next few turns."""
-        room = self.model.context_length - min(self.settings.max_tokens, self.model.context_length // 2)
+        room = self.model.prompt_room(self.settings.max_tokens)
         starts = [place for place, message in enumerate(self.messages) if message["role"] == "user"]
         for start in [self.forgotten, *(place for place in starts if place > self.forgotten)]:
             with suppress(TooLongError):

@@ -18,8 +18,8 @@ from homespun.data.sources import find_sources
 from homespun.errors import DataError, HomespunError, MissingColumnsError, RunError, SettingsError
 from homespun.generation.continuation import Continuation
 from homespun.generation.generate import Request, generate_all, seed_for
-from homespun.loading.blueprint import Blueprint, find_model
-from homespun.loading.model import Model, loaded, open_model
+from homespun.loading.blueprint import Blueprint
+from homespun.loading.model import Model, blueprint_for, loaded
 from homespun.methods.adapting import extract
 from homespun.settings import DataSettings, FileSettings, Sampling
 
@@ -30,11 +30,9 @@ def generate_file(
 ) -> Iterator[dict[str, Any]]:  # fmt: skip
     """Gives a line for each prompt, and appends it to `out`. Lines that `out` has already are not made again."""
     settings, out = FileSettings.of(settings, options), Path(out).expanduser() if out else None
-    blueprint = model.blueprint if isinstance(model, Model) else find_model(model, settings, callbacks)
+    blueprint = blueprint_for(model, settings, callbacks)
     rows = _read(prompts, settings, blueprint, callbacks)
-    model = (
-        loaded(model, settings, callbacks) if isinstance(model, Model) else open_model(blueprint, settings, callbacks)
-    )
+    model = loaded(model, settings, callbacks, blueprint)
     requests = [_request(model, row, index, Sampling.of(settings)) for index, row in enumerate(rows)]
     identity = _identity(model)
     digests = [_digest(identity, row, request) for row, request in zip(rows, requests, strict=True)]

@@ -8,7 +8,7 @@ import numpy as np
 from homespun.data.packing import common_length
 from homespun.machine import free_memory
 from homespun.model.network import Network
-from homespun.ops.layout import GROUP, Segment
+from homespun.ops.layout import GROUP, Segment, whole_groups
 
 FIRST_SLOTS = 4096
 IDLE_BLOCKS, IDLE_SLOTS = 48, 8192  # kept for later prompts, besides the one that ended last
@@ -62,13 +62,13 @@ class Slots:
             self._blocks.remove(source)
         if root not in self._blocks or shared < max(LEAST_SHARED, len(tokens) - shared):
             shared = 0
-        size = _whole_groups(len(tokens) + spare - shared)
+        size = whole_groups(len(tokens) + spare - shared)
         if (start := self._find_room(size, root)) is None:
             if any(block.busy for block in self._blocks):
                 return None
             self._blocks.clear()
             source, known, shared, start = None, 0, 0, 0
-            size = _whole_groups(len(tokens) + spare)
+            size = whole_groups(len(tokens) + spare)
             self._grow(size)
 
         # The source's own slots go first, since the new block may lie on them.
@@ -84,7 +84,7 @@ class Slots:
     def release(self, block: Block, keep: bool = True) -> None:
         self.cache.forget(block.start)
         self._blocks.remove(block)
-        block.busy, block.size = False, _whole_groups(block.length - block.shared)
+        block.busy, block.size = False, whole_groups(block.length - block.shared)
         if (keep and self._reuses and block.size) or self._children(block):
             self._blocks.append(block)
         while sum(idle := [one.size for one in self._blocks if not one.busy and one is not block]) > IDLE_SLOTS or (
@@ -120,9 +120,5 @@ class Slots:
 
     def _grow(self, needed: int) -> None:
         if needed > self._size:
-            self._size = _whole_groups(max(needed, min(self._most, max(FIRST_SLOTS, 2 * needed))))
+            self._size = whole_groups(max(needed, min(self._most, max(FIRST_SLOTS, 2 * needed))))
             self.cache.resize(self._size, self._used)
-
-
-def _whole_groups(slots: int) -> int:
-    return -(-slots // GROUP) * GROUP

@@ -45,7 +45,6 @@ class Story:
         return [entry for entry in self.world_info if entry.is_active(recent)]
 
     def encode(self, model: Model, max_tokens: int, written: str = "") -> list[int]:
-        """It leaves room for `max_tokens`, or for half the context if that is less."""
         lines = [self.memory, *(entry.content for entry in self.active_entries(written))]
         head = "".join(line.removesuffix("\n") + "\n" for line in lines if line)
         early, late = map("".join, self._split(self.note_depth))
@@ -53,8 +52,7 @@ class Story:
             early += (
                 "\n" * (bool(early) and early[-1] != "\n") + self.note_template.replace("<|>", self.authors_note) + "\n"
             )
-        room = model.context_length - min(max_tokens, model.context_length // 2)
-        return fit(model.tokenizer, head, early + late, room)
+        return fit(model.tokenizer, head, early + late, model.prompt_room(max_tokens))
 
     def _split(self, depth: int) -> tuple[Sequence[str], Sequence[str]]:
         chunks = self.chunks.splitlines(keepends=True) if isinstance(self.chunks, str) else self.chunks

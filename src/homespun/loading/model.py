@@ -98,6 +98,10 @@ class Model:
         """The most tokens in a prompt and its answer together. A soft prompt has already taken its share."""
         return self.module.context_length - self.soft_length
 
+    def prompt_room(self, max_tokens: int) -> int:
+        """For a prompt that can be cut. It leaves room for `max_tokens`, or for half the context if that is less."""
+        return self.context_length - min(max_tokens, self.context_length // 2)
+
     def encode(self, prompt: Prompt, raw: bool = False, tools: Tools = None) -> list[int]:
         """The tokens that `generate` would be given: in the chat template, unless `raw`."""
         ids = self.prompting.encode(prompt, raw, tools, self.context_length)
@@ -186,13 +190,20 @@ def load(
 def open_model(blueprint: Blueprint, settings: ModelSettings, callbacks: Callbacks) -> Model:
     model = Model(blueprint, settings, callbacks)
     with without_adapter(model.module):  # so that all adapters find the same weights, in memory and on disk
-        use_for_inference(model.module, blueprint, settings.precision, callbacks)
+        use_for_inference(model.module, blueprint, model.fingerprint, settings.precision, callbacks)
     return model
 
 
-def loaded(model: Model | str | Path, settings: ModelSettings, callbacks: Callbacks) -> Model:
+def blueprint_for(model: Model | str | Path, settings: ModelSettings, callbacks: Callbacks) -> Blueprint:
+    return model.blueprint if isinstance(model, Model) else find_model(model, settings, callbacks)
+
+
+def loaded(
+    model: Model | str | Path, settings: ModelSettings, callbacks: Callbacks, found: Blueprint | None = None
+) -> Model:
+    """`found` is what `blueprint_for` gave, if it was asked."""
     if not isinstance(model, Model):
-        return load(model, settings, callbacks=callbacks)
+        return open_model(found or find_model(model, settings, callbacks), settings, callbacks)
     if given := settings.model_fields_set & ModelSettings.model_fields.keys():
         raise SettingsError(f"{min(given)} is chosen when a model is loaded. Pass it to homespun.load.")
     return model

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import cast
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from homespun.callbacks import Callbacks
 from homespun.data.packing import pack
@@ -47,18 +46,24 @@ MOST_DIVERGENCE = 0.005  # KL of int8's next-token distribution from fp32's, as 
 SMALLEST_MODEL = 5_000_000  # weights; with fewer, the products are not where time goes
 
 
-def use_for_inference(network: Network, blueprint: Blueprint, precision: Precision, callbacks: Callbacks) -> None:
-    tokenizer = blueprint.prompting.tokenizer
-    is_large = isinstance(network, NativeNetwork) and sum(network.weights.sizes.values()) >= SMALLEST_MODEL
-    suits = precision == "int8" or (precision == "auto" and BYTE_PRODUCT != "portable")
-    if not (is_large and suits and _use_int8(cast(NativeNetwork, network), blueprint, precision == "auto", callbacks)):
-        chosen = "fp32" if precision == "auto" else precision
-        use(network, arithmetic_for(network, chosen, _calibration(tokenizer, network)), False, callbacks)
+def use_for_inference(
+    network: Network, blueprint: Blueprint, fingerprint: str, precision: Precision, callbacks: Callbacks
+) -> None:
+    may_be_int8 = precision == "int8" or (precision == "auto" and BYTE_PRODUCT != "portable")
+    if (
+        may_be_int8
+        and isinstance(network, NativeNetwork)
+        and sum(network.weights.sizes.values()) >= SMALLEST_MODEL
+        and _use_int8(network, blueprint, fingerprint, precision == "auto", callbacks)
+    ):
+        return
+    sample = _calibration(blueprint.prompting.tokenizer, network) if precision == "int8" else []
+    use(network, arithmetic_for(network, "fp32" if precision == "auto" else precision, sample), False, callbacks)
 
 
-def _example(ids: list[int], network: Network) -> Example:
-    kept = np.array(ids[: network.context_length])
-    return Example(kept, np.arange(len(kept)) > 0)
+def mean_divergence(close: Tensor, exact: Tensor) -> float:
+    """KL for each token, from log-probabilities."""
+    return torch.kl_div(close, exact, log_target=True).sum(dim=1).mean().item()
 
 
 def _calibration(tokenizer: Tokenizer, network: Network) -> list[Example]:
@@ -68,10 +73,12 @@ def _calibration(tokenizer: Tokenizer, network: Network) -> list[Example]:
         with suppress(HomespunError):
             turns = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
             chat = tokenizer.encode(ChatTemplate(tokenizer.template, tokenizer).render(turns), opening=False) or chat
-    return [_example(ids, network) for ids in (story, chat, facts)]
+    return [Example.of_text(ids[: network.context_length]) for ids in (story, chat, facts)]
 
 
-def _use_int8(network: NativeNetwork, blueprint: Blueprint, only_if_close: bool, callbacks: Callbacks) -> bool:
+def _use_int8(
+    network: NativeNetwork, blueprint: Blueprint, fingerprint: str, only_if_close: bool, callbacks: Callbacks
+) -> bool:
     def is_refused(divergence: float | None) -> bool:
         if not only_if_close or divergence is None or divergence <= MOST_DIVERGENCE:
             return False
@@ -81,12 +88,12 @@ def _use_int8(network: NativeNetwork, blueprint: Blueprint, only_if_close: bool,
         return True
 
     tokenizer = blueprint.prompting.tokenizer
-    check = _example(tokenizer.encode(_CHECK_TEXT), network)
+    check = Example.of_text(tokenizer.encode(_CHECK_TEXT)[: network.context_length])
     facts = (
         blueprint.config,
         scheme_of(blueprint.config, blueprint.base.folder),
         network.vocabulary,
-        network.fingerprint(),
+        fingerprint,
         check.ids.tolist(),
         tokenizer.template,
     )
@@ -109,7 +116,7 @@ def _divergence(network: NativeNetwork, check: Example) -> float:
     with network.weights.exact(), torch.no_grad():
         exact = network(pack([check]))[0].log_softmax(dim=1)
     close = network.logits(check.ids[:-1].tolist()).log_softmax(dim=1)
-    return torch.kl_div(close, exact, log_target=True).sum(dim=1).mean().item()
+    return mean_divergence(close, exact)
 
 
 def arithmetic_for(network: Network, precision: str, sample: Sequence[Example]) -> Arithmetic:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from homespun.model.batch import Batch
 from homespun.model.naming import Part
 from homespun.ops.layers import TokenTable
-from homespun.ops.layout import GROUP, Layout, Segment
+from homespun.ops.layout import Layout, Segment, whole_groups
 
 
 class Site(NamedTuple):
@@ -105,7 +105,7 @@ class Network(nn.Module, ABC):
     def logits(self, ids: Sequence[int]) -> Tensor:
         """For the token after each of `ids`, in the very arithmetic that generation has."""
         tokens, cache = torch.tensor([*range(-self.soft_length, 0), *ids]), self.new_cache()
-        cache.resize(-(-len(tokens) // GROUP) * GROUP, 0)
+        cache.resize(whole_groups(len(tokens)), 0)
         layout = Layout((Segment(0, len(tokens), 0, len(tokens)),))
         return self(Batch(tokens, layout, torch.arange(self.soft_length, len(tokens))), cache)[0]
 

@@ -11,6 +11,10 @@ from torch import Tensor
 GROUP = 16  # slots of a cache
 
 
+def whole_groups(slots: int) -> int:
+    return -(-slots // GROUP) * GROUP
+
+
 class Segment(NamedTuple):
     """Consecutive tokens of one sequence.
 

@@ -97,7 +97,7 @@ def routes(catalog: Catalog, worker: Worker) -> APIRouter:
     def card(name: str) -> Json:
         model = catalog.find(name)
         own = {"parent": None if name == catalog.base else catalog.base, "max_model_len": model.context_length}
-        own["chat"] = bool(model.prompting.wraps and model.prompting.template)
+        own["chat"] = model.prompting.is_chat
         return {"id": name, "object": "model", "created": started, "owned_by": "homespun"} | own
 
     @router.get("/models")

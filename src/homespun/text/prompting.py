@@ -19,6 +19,10 @@ class Prompting:
     system: str | None = None
     wraps: bool = True  # False after training on plain text: a prompt is then the start of a text
 
+    @property
+    def is_chat(self) -> bool:
+        return self.wraps and self.template is not None
+
     @cached_property
     def chat_template(self) -> ChatTemplate:
         return self.template or ChatTemplate.choose("plain", self.tokenizer)
@@ -26,7 +30,7 @@ class Prompting:
     def encode(self, prompt: Prompt, raw: bool = False, tools: Tools = None, room: int = 2**40) -> list[int]:
         """Text becomes a user's turn, unless `raw`, and is refused if far beyond `room`. Ids stay as they are."""
         if isinstance(prompt, str):
-            if raw or not (self.system or (self.wraps and self.template)):
+            if raw or not (self.system or self.is_chat):
                 return self.tokenizer.encode(_checked(prompt, room)) or [
                     self.tokenizer.end
                 ]  # what follows an end is a beginning

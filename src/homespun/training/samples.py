@@ -26,8 +26,8 @@ def answer(model: Model, questions: list[Question], callbacks: Callbacks) -> lis
 
 def shown(model: Model, question: Question) -> dict[str, str]:
     prompt, expected = model.decode(question.prompt), question.expected
-    if model.prompting.wraps and model.prompting.template:
-        prompt = model.prompting.template.last_question(prompt)
+    if model.prompting.is_chat:
+        prompt = model.prompting.chat_template.last_question(prompt)
     return {
         "prompt": "…" * (len(prompt) > SHOWN_CHARACTERS) + prompt[-SHOWN_CHARACTERS:],
         "expected": expected[:SHOWN_CHARACTERS] + "…" * (len(expected) > SHOWN_CHARACTERS),
