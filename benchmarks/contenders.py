@@ -35,12 +35,19 @@ def run_homespun(job, out):
     homespun.train(job["model"], job["data"], out, callbacks=Reporter(), **job["settings"])
 
 
-def peer_model(job):
-    import peft
+def load_base(name, job):
     import transformers
 
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    options = {"quantization_config": nf4, "device_map": "cpu"} if job["settings"].get("bits") == 4 else {}
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
+
+
+def peer_model(job):
+    import peft
+
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
+    model = load_base(job["model"], job)
     model.config.use_cache = False
     if job["settings"].get("method") == "full":
         return model

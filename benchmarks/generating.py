@@ -1,6 +1,6 @@
-"""Races homespun's generation against llama.cpp in Q8_0, on the same tokens, in turn.
+"""Races homespun's generation against llama.cpp in Q8_0, or NF4 against Q4_0, on the same tokens, in turn.
 
-python -m benchmarks.generating CORPORA [MODEL...]
+python -m benchmarks.generating CORPORA [MODEL...] [--bits 4]
 """
 
 import argparse
@@ -89,9 +89,9 @@ def speculation_on_free_text(model, prompts):
     print(f"  speculation on free text, against none: {summary(ratios)}")
 
 
-def compare(name, corpora, rounds, pool, path):
-    model = homespun.load(name)
-    homespun.export(name, "gguf", path, type="q8_0")
+def compare(name, corpora, rounds, bits, pool, path):
+    model = homespun.load(name, bits=bits)
+    homespun.export(name, "gguf", path, type="q4_0" if bits else "q8_0")
 
     def peer(*arguments):
         time.sleep(0.05)  # the other side's threads spin for a while
@@ -130,12 +130,13 @@ def main():
     parser.add_argument("corpora", type=Path, help="the folder of data sets; see docs/benchmarks.md")
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, 11))
+    parser.add_argument("--bits", type=int, choices=[4])
     arguments = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     for name in arguments.models:
         print(name)
         with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            compare(name, arguments.corpora, arguments.rounds, pool, Path(folder) / "model.gguf")
+            compare(name, arguments.corpora, arguments.rounds, arguments.bits, pool, Path(folder) / "model.gguf")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ from homespun.loading.data import prepare_for
 from homespun.loading.model import Model
 from homespun.model.weights import Arithmetic
 from homespun.settings import TrainSettings
+from homespun.training.memory import Fitting
+from homespun.training.optimizers import AdamW
 from homespun.training.precision import AutoPrecision, describe
 from homespun.training.setup import make_trainable
 
@@ -38,10 +40,11 @@ def main(data, *names):
     for name in names or MODELS:
         blueprint = find_model(name, settings, QUIET)
         examples, held_out = prepare_for(blueprint, data, settings, QUIET).examples.hold_out(None)
+        fitting = Fitting.of(blueprint, examples, 0, settings)
         model = Model(blueprint, settings, QUIET)
         make_trainable(model, examples, len(model.tokenizer), settings, QUIET)
         network, batches = model.module, micro_batches(list(held_out.select(slice(12))), 512)[:BATCHES]
-        cosine = AutoPrecision(network, examples, settings.seed, QUIET).choose()
+        cosine = AutoPrecision(network, examples, fitting, AdamW(network.trainable(), settings), QUIET).choose()
         print(f"{name}\n  {describe(network, network.weights.arithmetic, cosine)}")
         chosen, speed = gradients(network, batches)
         network.weights.use(Arithmetic("fp32"), backward=True)

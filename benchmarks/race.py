@@ -16,7 +16,7 @@ import peft
 import torch
 import transformers
 
-from benchmarks.contenders import IGNORED, count_targets, summed_loss
+from benchmarks.contenders import IGNORED, count_targets, load_base, summed_loss
 from homespun.callbacks import QUIET
 from homespun.loading.blueprint import find_model
 from homespun.loading.data import prepare_for
@@ -33,6 +33,8 @@ CASES = {
     "book-135m": (SMALL, BOOK, {"batch_size": 2, "steps": 14}),
     "dolly-360m": (LARGE, DOLLY, {"max_length": 512, "steps": 6}),
     "book-360m": (LARGE, BOOK, {"batch_size": 2, "steps": 5}),
+    "dolly-nf4": (LARGE, DOLLY, {"bits": 4, "max_length": 512, "steps": 5}),
+    "book-nf4": (LARGE, BOOK, {"bits": 4, "batch_size": 2, "steps": 5}),
     "soft-prompt": (SMALL, BOOK, {"soft_tokens": 100, "max_length": 256, "batch_size": 4, "steps": 5}),
     "airline": (SMALL, AIRLINE, {"batch_size": 4, "steps": 3}),
     "full": (SMALL, BOOK, {"method": "full", "steps": 3}),
@@ -102,7 +104,7 @@ class Runner:
 def held_out_loss(job, folder=None):
     """In fp32, by Transformers and PEFT, whoever trained it."""
     whole = folder if folder and (folder / "config.json").exists() else job["model"]
-    model = transformers.AutoModelForCausalLM.from_pretrained(whole, dtype=torch.float32)
+    model = load_base(whole, job)
     if folder and whole != folder:
         model = peft.PeftModel.from_pretrained(model, folder)
     return sum(summed_loss(model, [row]).item() for row in job["held_out"]) / count_targets(job["held_out"])

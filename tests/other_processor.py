@@ -51,12 +51,17 @@ def compile():
         return launch
 
     jit.kernel = only_compiled
+    from homespun.model.packing import in_nf4
     from homespun.ops.cpu import probe
+    from homespun.ops.cpu.int8_matrix import Calibration
     from homespun.ops.cpu.ops import CpuOps
     from homespun.ops.layers import FloatWeight, Head, TokenTable, frozen
     from homespun.ops.layout import Attention, LayerCache, Layout, Segment
 
     probe.int8_is_right()
+    weight, calibration = in_nf4(lambda: torch.ones(16, 64))[1](), Calibration(*torch.ones(3, 64))
+    for form in weight.for_training, weight.for_inference:
+        form(calibration)(torch.ones(1, 64))
     qkv, matrix = torch.zeros(4, 48, requires_grad=True), frozen(torch.zeros(32, 16))
     mixed, _ = CpuOps().attend(qkv, Attention(1, 1, 16, 1.0), Layout((Segment(0, 4, 0, 4),)), None, None)
     CpuOps().score(mixed, Head(TokenTable(matrix), 32, FloatWeight(matrix)), torch.arange(4)).backward()

@@ -4,8 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from homespun.ops.cpu import processor
-from homespun.ops.cpu.int8 import Calibration, Int8Matrix, Int8Weight
+from homespun.formats.bit_packing import pack
+from homespun.formats.coded import Coded
+from homespun.model.packing import packed
+from homespun.ops.cpu import nf4, processor
+from homespun.ops.cpu.int8 import Int8Weight
+from homespun.ops.cpu.int8_matrix import Calibration, Int8Matrix
 from homespun.ops.cpu.jit import Tape
 from homespun.ops.cpu.memory import NO_VECTOR
 from homespun.ops.cpu.ops import CpuOps
@@ -115,8 +119,8 @@ def test_byte_product_is_exact_even_when_rows_line_up_with_weights(channels):
     matrix = torch.randn(48, channels)
     matrix[:8] = torch.eye(channels)[:8]  # these rotate to all-equal sizes
     matrix[8:12] = torch.from_numpy(Int8Matrix.of(matrix).conditioning.gains)  # and these to spikes
-    x, int8 = torch.cat([matrix, -matrix]), Int8Matrix.of(matrix)
-    gains = int8.conditioning.gains
+    x, int8 = torch.cat([matrix, -matrix]), Int8Weight(matrix.shape, Int8Matrix.of(matrix), None)
+    gains = int8.ahead.conditioning.gains
     wanted = dequantized(x, gains) @ dequantized(matrix, 1 / gains).T
     assert ((int8(x) - wanted).abs() / torch.outer(x.norm(dim=1), matrix.norm(dim=1))).max() < 1e-6
     assert error(int8(x), x @ matrix.T) < 0.03
@@ -137,7 +141,7 @@ def test_int8_survives_huge_channels_and_huge_first_tokens():
 def test_int8_does_not_hide_values_that_are_not_finite(bad):
     x = torch.randn(3, 64)
     x[1, 5], x[2] = bad, 0
-    y = Int8Matrix.of(torch.randn(16, 64))(x)
+    y = Int8Weight((16, 64), Int8Matrix.of(torch.randn(16, 64)), None)(x)
     assert y[0].isfinite().all() and not y[1].isfinite().any() and (y[2] == 0).all()
 
 
@@ -240,3 +244,49 @@ def test_a_recorded_projection_equals_the_reference_each_time_that_it_plays(rows
         tape.play()
         wanted = Ops().project(x, plain, norm, onto)
         assert (y - wanted).norm() < (0.02 if dtype == torch.int8 else 1e-5) * wanted.norm()
+
+
+CODES = {
+    "4 bits": {},
+    "symmetric, one group": {"size": 10_000, "symmetric": True},
+    "act-order": {"shuffled": True},
+    "3 bits": {"bits": 3},
+    "8 bits": {"bits": 8},
+    "nf4": {"levels": nf4.LEVELS, "size": 64},
+}
+
+
+def random_codes(outputs, inputs, bits=4, size=32, symmetric=False, shuffled=False, levels=None):
+    groups = (torch.randperm(inputs) if shuffled else torch.arange(inputs)) // size
+    scales = torch.rand(int(groups.max()) + 1, outputs) + 0.5
+    zeros = 2 ** (bits - 1) + torch.randint(-2, 2, scales.shape) * (not symmetric)
+    coded = Coded.on_grid(pack(torch.randint(2**bits, (inputs, outputs)), bits), bits, scales, zeros, groups)
+    return coded if levels is None else coded._replace(levels=levels, zeros=0 * coded.zeros)
+
+
+@pytest.mark.parametrize("kind", CODES)
+@pytest.mark.parametrize(("tokens", "outputs", "inputs"), [(1, 16, 64), (7, 80, 4160), (101, 560, 192)])
+def test_packed_products(kind, tokens, outputs, inputs):
+    coded, x, dy = (
+        random_codes(outputs, inputs, **CODES[kind]),
+        torch.randn(tokens, inputs),
+        torch.randn(tokens, outputs),
+    )
+    weight, matrix = packed(coded), coded.widened()
+    assert error(weight.whole(torch.float32), matrix) < 1e-6
+    assert error(weight(x), x @ matrix.T) < 1e-5 and error(weight.backward(dy), dy @ matrix) < 1e-5
+    calibration = Calibration.measure(torch.randn(300, inputs), torch.arange(300) == 0)
+    widening, plain = weight.for_training(calibration), Int8Weight.of(matrix, calibration)
+    assert error(widening(x), x @ matrix.T) < 1.25 * error(plain(x), x @ matrix.T) < 0.04
+    assert error(widening.backward(dy), dy @ matrix) < 1.25 * error(plain.backward(dy), dy @ matrix) < 0.04
+    assert error(weight.for_inference(calibration)(x), x @ matrix.T) < 0.03
+
+
+@pytest.mark.parametrize("levels", [None, nf4.LEVELS], ids=["grid", "nf4"])
+def test_the_4_bit_product_does_not_overflow_or_hide_what_is_not_finite(levels):
+    coded = random_codes(16, 128, symmetric=True, levels=levels)
+    coded = coded._replace(words=torch.tensor([0, -1] * 8, dtype=torch.int32).expand(16, 16))
+    x = torch.tensor([1.0, -1.0, 0.0, 1.0])[:, None].repeat(1, 128)
+    x[3, 70] = torch.nan
+    y = packed(coded).for_inference(None)(x)
+    assert error(y[:3], x[:3] @ coded.widened().T) < 0.01 and not y[3].isfinite().any()

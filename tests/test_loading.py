@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 
-import psutil
 import pytest
 import safetensors.torch
 import tiny
@@ -154,15 +153,6 @@ def test_what_the_hub_refuses(status, code, message, tmp_path):
         server.shutdown()
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
     assert any("v9" in path and token == "Bearer key" for path, token in asked)
-
-
-def test_a_model_that_cannot_fit_is_refused(llama, pairs, out, monkeypatch):
-    monkeypatch.setattr("homespun.machine.free_memory", lambda: 200_000 - psutil.swap_memory().free)
-    with pytest.raises(SettingsError, match="Try --precision int8"):
-        homespun.load(llama)
-    homespun.load(llama, precision="int8")
-    with pytest.raises(SettingsError, match="Full tuning needs"):
-        homespun.train(llama, pairs, out, method="full")
 
 
 def test_a_config_cannot_name_a_kernel_to_fetch(model_of, tmp_path):

@@ -105,7 +105,7 @@ def test_int8_weights_are_kept_on_disk_until_the_model_changes(conversions, tmp_
 
     (first, converted), (again, converted_again) = load(), load()
     assert converted and not converted_again and torch.equal(first, again)
-    [entry] = (tmp_path / "cache" / "int8").iterdir()
+    [entry] = (tmp_path / "cache").glob("int8/*/1.up")
     entry.write_bytes(entry.read_bytes()[:-100])
     assert torch.equal(load()[0], first) and conversions
     weights = tiny.weights(folder)

@@ -15,6 +15,7 @@ import homespun
 from homespun import ModelError, SettingsError
 from homespun.formats.bit_packing import pack, unpack
 from homespun.methods.gptq import round_to_nearest, round_with_feedback
+from homespun.ops.cpu.nibble_product import Nibbles
 
 
 def words(*numbers):
@@ -57,7 +58,7 @@ def write_packed(source, folder, stored, config=None, bits=4, size=32, shuffled=
 
 def as_gptq(bits=4, less=1, without=()):
     def stored(codes, zeros, scales, groups):
-        parts = {"qweight": pack(codes, bits).T, "qzeros": pack((zeros.T - less) % 2**bits, bits), "scales": scales.T}
+        parts = {"qweight": pack(codes.T, bits), "qzeros": pack((zeros - less) % 2**bits, bits).T, "scales": scales.T}
         parts |= {"g_idx": groups.int(), "bias": torch.zeros(len(codes))}
         return {name: part for name, part in parts.items() if name not in without}
 
@@ -75,7 +76,7 @@ def test_gptq_with_act_order(bits, form, less, llama, tmp_path):
 
 def test_gptqmodels_borrowed_zero_points(llama, tmp_path):
     def stored(codes, zeros, *rest):
-        return as_gptq()(codes, zeros, *rest) | {"qzeros": pack(zeros.T, 4) - 0x11111111}
+        return as_gptq()(codes, zeros, *rest) | {"qzeros": pack(zeros, 4).T - 0x11111111}
 
     assert torch.equal(pack(torch.tensor([0, 5, 8, 8, 8, 8, 8, 8]), 4) - 0x11111111, words(0x7777773F))
     config = {"quant_method": "gptq", "meta": {"quantizer": ["gptqmodel:4.0"]}}
@@ -86,7 +87,7 @@ def test_gptqmodels_borrowed_zero_points(llama, tmp_path):
 def test_old_single_files_with_no_settings(bits, llama, tmp_path):
     def first_form(codes, zeros, scales, _):
         return {
-            "qweight": pack(codes, bits).T,
+            "qweight": pack(codes.T, bits),
             "zeros": zeros * scales.float(),
             "scales": scales,
             "bias": torch.zeros(len(codes)),
@@ -103,7 +104,7 @@ def test_old_single_files_with_no_settings(bits, llama, tmp_path):
 
 def test_awq(llama, tmp_path):
     def interleaved(values):
-        return pack(values.T.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1), 4)
+        return pack(values.T.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1).T, 4).T
 
     def stored(codes, zeros, scales, _):
         return {"qweight": interleaved(codes), "qzeros": interleaved(zeros), "scales": scales.T}
@@ -213,3 +214,78 @@ def test_quantize_takes_a_run_and_data_and_overwrites_nothing(adapters, pairs, h
     for model, cause in [(adapters / "soft", "soft prompt"), (adapters / "lora", "exists already")]:
         with pytest.raises(SettingsError, match=cause):
             homespun.quantize(model, folder if cause == "exists already" else tmp_path / "other")
+
+
+def test_bits_4_is_the_nf4_of_bitsandbytes(tmp_path):
+    folder = tiny.write_model(tmp_path / "model", "llama", intermediate_size=128)
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=config, device_map="cpu", dtype=torch.float32
+    )
+    assert_same_logits(homespun.load(folder, bits=4), theirs.eval(), tolerance=2e-3)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gpt-j", "gpt-neox"])
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_run_remembers_bits_4_and_merges_into_those_weights(name, precision, model_of, pairs, out, tmp_path):
+    result = tiny.train(model_of(name), pairs, out, bits=4, precision=precision, steps=8, lr=3e-3, eval=pairs)
+    assert homespun.evaluate(out, pairs, precision=precision).loss == pytest.approx(result.eval_loss, rel=0.01)
+    assert result.eval_loss < result.eval_loss_before - 0.3
+    merged = homespun.export(out, "merged", tmp_path / "merged")
+    assert_same_logits(out, tiny.reference(merged))
+    assert_same_logits(merged, tiny.reference(merged))
+    assert_same_logits(homespun.load(out, bits=16), tiny.reference(model_of(name), out))
+
+
+def test_training_further_keeps_bits_4(llama, pairs, out, tmp_path):
+    tiny.train(llama, pairs, out, bits=4, steps=1)
+    tiny.train(out, pairs, tmp_path / "further", steps=1)
+    assert homespun.load(tmp_path / "further").blueprint.rounded
+
+
+@pytest.mark.parametrize("method", ["lora", "soft-prompt"])
+def test_a_packed_base_trains_as_its_widened_copy_does(method, pairs, tmp_path):
+    source = tiny.write_model(tmp_path / "model", "llama", intermediate_size=128)
+    write_packed(source, tmp_path / "q", as_gptq(), {"quant_method": "gptq"}).save_pretrained(source)
+    for precision, tolerance in ("fp32", 1e-4), ("int8", 5e-3):
+        packed, wide = (
+            tiny.train(base, pairs, tmp_path / f"{precision}-{base.name}", method=method, precision=precision, steps=6)
+            for base in (tmp_path / "q", source)
+        )
+        assert packed.train_loss == pytest.approx(wide.train_loss, rel=tolerance)
+    model = homespun.load(tmp_path / "q", precision="int8")
+    assert all(isinstance(linear.weight.ahead, Nibbles) for *_, linear in model.module.decoder.linears())
+    with pytest.raises(SettingsError, match="quantised already"):
+        homespun.load(tmp_path / "q", bits=4)
+
+
+@pytest.mark.parametrize(("form", "least_zero"), [("gptq", 1), ("gptq_v2", 0)])
+@pytest.mark.parametrize("first", [True, False], ids=["first form", "act-order"])
+def test_convert_gives_the_hubs_layout(first, form, least_zero, llama, tmp_path):
+    def stored(codes, zeros, scales, groups):
+        zeros = zeros.clamp(min=least_zero)
+        if first:
+            return {"qweight": pack(codes.T, 4), "zeros": zeros * scales, "scales": scales}
+        return as_gptq()(codes, zeros, scales, groups)
+
+    write_packed(llama, tmp_path / "q", stored, size=999 if first else 32, shuffled=True, name="7b-4bit.pt")
+    source = shutil.copy(tmp_path / "q/7b-4bit.pt", tmp_path)
+    with pytest.raises(ModelError, match="--base"):
+        homespun.convert(source, tmp_path / "hub")
+    folder = homespun.convert(source, tmp_path / "hub", llama)
+    assert_same_logits(folder, tmp_path / "q", tolerance=0.02 if first else 0)
+    config = transformers.GPTQConfig.from_dict(json.loads((folder / "config.json").read_bytes())["quantization_config"])
+    assert (config.format, config.bits, config.group_size, config.desc_act) == (form, 4, -1 if first else 32, not first)
+
+
+def test_convert_refuses_a_float_or_a_cut_checkpoint(llama, tmp_path):
+    with pytest.raises(ModelError, match="not a GPTQ checkpoint"):
+        homespun.convert(llama / "model.safetensors", tmp_path / "hub")
+    for name in "4bit.pt", "4bit.safetensors":
+        write_packed(llama, folder := tmp_path / name, as_gptq(), name=name)
+        (folder / name).write_bytes((folder / name).read_bytes()[:-2000])
+        with pytest.raises(ModelError, match="cut short"):
+            homespun.convert(folder / name, tmp_path / "hub")
+        with pytest.raises(ModelError, match="cut short"):
+            homespun.load(folder)
+    assert not (tmp_path / "hub").exists()

@@ -17,7 +17,6 @@ import homespun
 from homespun import RunError, SettingsError
 from homespun.data.packing import micro_batches, pack
 from homespun.data.samples import Example
-from homespun.model.native import NativeNetwork
 from homespun.settings import TrainSettings
 from homespun.training.optimizers import OPTIMIZERS
 
@@ -241,11 +240,6 @@ def test_targets_decide_what_is_trained(llama, pairs, out, tmp_path):
     assert not (tmp_path / "other").exists()
 
 
-def test_a_budget_that_is_too_small_is_refused(llama, pairs, out):
-    with pytest.raises(SettingsError, match="needs about"):
-        train(llama, pairs, out, memory="50MB")
-
-
 @pytest.mark.parametrize("start", ["type", "file", "folder", "type without a spec"])
 def test_from_scratch(start, llama, pairs, out):
     model = {"type": "llama", "file": llama / "config.json", "folder": llama, "type without a spec": "olmo"}[start]
@@ -257,23 +251,3 @@ def test_from_scratch(start, llama, pairs, out):
     assert result.eval_loss < result.eval_loss_before - 0.2
     assert tiny.reference(out).config.hidden_size == 32
     tiny.assert_same_logits(out, tiny.reference(out))
-
-
-def test_a_tight_budget_shrinks_the_passes_and_recomputes(llama, pairs, tmp_path, monkeypatch):
-    passes, loss = [], NativeNetwork.loss
-    monkeypatch.setattr("homespun.training.memory.used_memory", lambda: 0)
-    monkeypatch.setattr("homespun.training.memory.WORKING_BYTES", 0)
-
-    def noting(network, batch, recompute):
-        passes.append((len(batch.ids), recompute))
-        return loss(network, batch, recompute)
-
-    monkeypatch.setattr(NativeNetwork, "loss", noting)
-    deep = tiny.write_model(tmp_path / "deep", "llama", num_hidden_layers=12)
-    train(deep, random_rows(200, 30, 31, 32, 33), tmp_path / "run", memory="4.5MB")
-    assert (
-        passes[0][0] == 199
-        and 0 < passes[0][1] < 1
-        and len(passes) > 2
-        and not any(recompute for _, recompute in passes[1:])
-    )

@@ -8,6 +8,7 @@ from homespun.errors import DataError, HomespunError, ModelError, RunError, Sett
 
 if TYPE_CHECKING:
     from homespun.evaluation.evaluate import Evaluation, evaluate
+    from homespun.exporting.convert import convert
     from homespun.exporting.export import export
     from homespun.exporting.quantize import quantize
     from homespun.generation.continuation import Continuation, Hook
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from homespun.generation.story import Story, WorldInfo
     from homespun.loading.model import Model, load
     from homespun.serving.server import serve
+    from homespun.training.plan import Plan, plan
     from homespun.training.preview import Preview, preview
     from homespun.training.run import Training
     from homespun.training.train import train
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 # These import torch, which takes a second or two, and `homespun --help` should not wait for it.
 _LAZY = {
     "evaluation.evaluate": ("Evaluation", "evaluate"),
+    "exporting.convert": ("convert",),
     "exporting.export": ("export",),
     "exporting.quantize": ("quantize",),
     "generation.continuation": ("Continuation", "Hook"),
@@ -31,6 +34,7 @@ _LAZY = {
     "generation.story": ("Story", "WorldInfo"),
     "loading.model": ("Model", "load"),
     "serving.server": ("serve",),
+    "training.plan": ("Plan", "plan"),
     "training.preview": ("Preview", "preview"),
     "training.run": ("Training",),
     "training.train": ("train",),
@@ -46,6 +50,7 @@ __all__ = [
     "Hook",
     "Model",
     "ModelError",
+    "Plan",
     "Preview",
     "Request",
     "RunError",
@@ -54,12 +59,14 @@ __all__ = [
     "Story",
     "Training",
     "WorldInfo",
+    "convert",
     "evaluate",
     "export",
     "generate",
     "generate_all",
     "generate_file",
     "load",
+    "plan",
     "preview",
     "quantize",
     "serve",

@@ -2,13 +2,14 @@
 
 import ctypes
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from homespun.errors import SettingsError
-
 MB = 2**20
+_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
@@ -16,18 +17,21 @@ def used_memory() -> int:
     return psutil.Process().memory_info().rss
 
 
-def free_memory() -> int:
-    """A container may be allowed less than the machine has."""
-    free, limit = psutil.virtual_memory().available, Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (allowed := limit.read_text().strip()).isdigit():
-        free = min(free, int(allowed) - used_memory())
-    return free
+def free_memory(budget: int | None = None) -> int:
+    """A container, or the user's `budget`, may allow less than the machine has."""
+    limits = [*_container_limits(), *filter(None, [budget])]
+    return max(0, min([psutil.virtual_memory().available, *(limit - used_memory() for limit in limits)]))
 
 
-def require_memory(needed: int, subject: str, mend: str) -> None:
-    """Refuses what the system would answer by killing the process, with no word of why."""
-    if needed > (free := free_memory()) + psutil.swap_memory().free:
-        raise SettingsError(f"{subject} {needed / MB:,.0f} MB of memory, and {free / MB:,.0f} MB are free. {mend}")
+def _container_limits() -> Iterator[int]:
+    """Of this process's control group and those above it, in either version."""
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers in ("", "memory"):
+            group, name = Path(path.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
+            for folder in group, *group.parents:
+                with suppress(OSError, ValueError):  # it may be out of sight, or say "max"
+                    yield int((_GROUPS / controllers / folder / name).read_text())
 
 
 def trim_heap() -> None:

@@ -70,6 +70,20 @@ def data(
     _report(result, json, display.show_preview)
 
 
+@app.command(sort_key=2.5)
+@with_flags(settings.TrainSettings)
+def plan(
+    model: Model, /, *data: Annotated[str, Parameter(help="Files, folders or hub data sets.")],
+    out: Annotated[Path | None, Parameter(show=False)] = None,  # so that a train command can be planned as it is
+    config: Config = None, quiet: Quiet = False, json: Json = False, **flags: Any,
+) -> None:  # fmt: skip
+    """Say what memory and time train would need here, without fetching any weights."""
+    chosen = settings.TrainSettings.of(_from_file(config), flags)
+    with display.Display(quiet) as shown:
+        result = homespun.plan(model, data or None, chosen, callbacks=shown)
+    _report(result, json, display.show_plan)
+
+
 @app.command(name="eval", sort_key=3)
 @with_flags(settings.EvalSettings)
 def evaluate(model: Model, /, *data: Data, quiet: Quiet = False, json: Json = False, **flags: Any) -> None:
@@ -156,6 +170,23 @@ def quantize(
     """Write a model in 4 bits, by GPTQ."""
     with display.Display(quiet) as shown:
         written = homespun.quantize(model, out, callbacks=shown, **flags)
+        shown.on_message(f"Wrote {written}.")
+    if json:
+        _print_json({"out": str(written)})
+
+
+@app.command(sort_key=9)
+def convert(
+    source: Annotated[Path, Parameter(help="A .pt or .safetensors file from GPTQ-for-LLaMa.")], /, *,
+    out: Annotated[Path, Parameter(help="The folder to write.", group=MAIN)],
+    base: Annotated[
+        str | None, Parameter(help="The model whose config and tokenizer it has. By default, its folder.", group=MAIN)
+    ] = None,
+    quiet: Quiet = False, json: Json = False,
+) -> None:  # fmt: skip
+    """Make a model folder of an old checkpoint."""
+    with display.Display(quiet) as shown:
+        written = homespun.convert(source, out, base, callbacks=shown)
         shown.on_message(f"Wrote {written}.")
     if json:
         _print_json({"out": str(written)})

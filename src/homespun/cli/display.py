@@ -14,7 +14,7 @@ from rich.text import Text
 from homespun.callbacks import Callbacks, Step
 
 if TYPE_CHECKING:
-    from homespun import Evaluation, Generation, Preview, Training
+    from homespun import Evaluation, Generation, Plan, Preview, Training
 
 LINE_SECONDS = 15  # between lines of progress, where there is no terminal to draw a bar on
 SHOWN_CHARACTERS = 700  # of a long span in `homespun data`
@@ -118,6 +118,20 @@ def show_training(result: "Training", out: object) -> None:
         f"{result.precision}, with {result.peak_memory_mb:,.0f} MB at most."
     )
     output.print("\n".join([*lines, f"Saved in {out}, with a report.html."]), soft_wrap=True)
+
+
+def show_plan(result: "Plan") -> None:
+    from homespun.loading.placement import as_table
+
+    lines = [as_table(result.placement), ""]
+    recomputed = f", with {result.recomputed_share:.0%} of the layers recomputed" * bool(result.recomputed_share)
+    lines.append(f"{result.steps:,} steps on {result.tokens:,} tokens, in {result.precision}.")
+    if result.seconds is not None:
+        lines.append(f"Passes of {result.micro_batch:,} tokens{recomputed}.")
+        lines.append(
+            f"It fits: about {result.peak_memory_mb:,.0f} MB at most, and {_duration(result.seconds)} of steps."
+        )
+    console().print("\n".join([*lines, *filter(None, [result.advice])]), soft_wrap=True)
 
 
 def show_evaluation(result: "Evaluation") -> None:

@@ -78,7 +78,7 @@ def read_back(model: Model, path: Path) -> Iterator[None]:
         return rows[torch.cat([piece.rows for piece in pieces]).argsort()]
 
     for layer, linear, _ in network.decoder.linears():
-        network.weights.sources[f"{layer}.{linear}"].read = partial(joined, layer, linear)
+        network.weights.sources[f"{layer}.{linear}"].redirect(partial(joined, layer, linear))
     for table, name in zip(dict.fromkeys(network.tables), _TABLES, strict=False):
         table.matrix.data = torch.cat([read(name), table.matrix[network.vocabulary :]])
     yield

@@ -13,9 +13,11 @@ from torch import Tensor
 from homespun.callbacks import QUIET, Callbacks, track
 from homespun.data.packing import pack
 from homespun.data.samples import Example
-from homespun.errors import RunError, SettingsError
+from homespun.errors import SettingsError
 from homespun.exporting.trial import model_folder, require_free
-from homespun.formats import bit_packing
+from homespun.formats.bit_packing import pack as pack_bits
+from homespun.formats.coded import Coded
+from homespun.formats.quantized import Gptq
 from homespun.generation.generate import generate_all
 from homespun.loading.blueprint import Blueprint, find_model
 from homespun.loading.data import prepare_for
@@ -26,7 +28,7 @@ from homespun.model.naming import Part
 from homespun.model.native import NativeNetwork
 from homespun.model.spec import LINEARS
 from homespun.ops.layers import FloatWeight
-from homespun.settings import QuantizeSettings
+from homespun.settings import ModelSettings, QuantizeSettings
 
 OWN_TEXT_TOKENS = 256  # in each text that the model writes for its own calibration
 
@@ -38,10 +40,11 @@ def quantize(
     """`options` are those of `QuantizeSettings`."""
     settings, out = QuantizeSettings.of(settings, options), Path(out).expanduser()
     require_free(out, may_be_empty=True)
-    blueprint = find_model(model, settings, callbacks)
+    loading = ModelSettings.of(settings, {"bits": None})
+    blueprint = find_model(model, loading, callbacks)
     group_size = _group_size(blueprint, settings)
     batches = [pack([example]) for example in _calibration(blueprint, settings, callbacks)]
-    opened = Model(blueprint, settings, callbacks)
+    opened = Model(blueprint, loading, callbacks)
     network, bits = opened.module, settings.bits
     assert isinstance(network, NativeNetwork)
     described: dict[str, Any] = {
@@ -52,16 +55,12 @@ def quantize(
     }
     described |= {"sym": True, "desc_act": False, "damp_percent": DAMPING}
     mend = "Put the adapter on the quantised base to keep it whole."
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with model_folder(opened, out, f"{bits} bits", mend, callbacks) as folder, torch.no_grad():
-            opened.save_tokenizer(folder, with_stops=True)
-            layers = _round_layers(network, batches, bits, group_size, callbacks)
-            tensors = (tensor for part, rounded in layers for tensor in _as_stored(part, rounded, bits))
-            dtype = torch.float16 if network.tables[0].matrix.dtype == torch.float16 else torch.bfloat16
-            network.save_with(folder, dtype, tensors, quantization_config=described)
-    except OSError as error:
-        raise RunError(f"Cannot write {out}: {error.strerror or error}.") from error
+    with model_folder(opened, out, f"{bits} bits", mend, callbacks) as folder, torch.no_grad():
+        opened.save_tokenizer(folder, with_stops=True)
+        layers, scheme = _round_layers(network, batches, bits, group_size, callbacks), Gptq.model_validate(described)
+        tensors = (one for part, rounded in layers for one in scheme.stored(part.module, _coded(part, rounded, bits)))
+        dtype = torch.float16 if network.tables[0].matrix.dtype == torch.float16 else torch.bfloat16
+        network.save_with(folder, dtype, tensors, quantization_config=described)
     return out
 
 
@@ -135,11 +134,7 @@ def _add_moments(moments: Tensor, _: object, inputs: tuple[Tensor]) -> None:
     moments.addmm_(x.T, x)
 
 
-def _as_stored(part: Part, rounded: Rounded, bits: int) -> Iterator[tuple[str, Tensor]]:
-    """In the `gptq` form, where the stored zero point is 1 less than the true one."""
+def _coded(part: Part, rounded: Rounded, bits: int) -> Coded:
     steps, scales = (part.to_theirs(rows[part.start : part.stop]) for rows in (rounded.steps, rounded.scales))
-    zero = 2 ** (bits - 1)
-    yield f"{part.module}.qweight", bit_packing.pack(steps.int() + zero, bits).T
-    yield f"{part.module}.qzeros", bit_packing.pack(torch.full(scales.T.shape, zero - 1), bits)
-    yield f"{part.module}.scales", scales.T
-    yield f"{part.module}.g_idx", rounded.groups.int()
+    zero = torch.tensor(2 ** (bits - 1))
+    return Coded.on_grid(pack_bits(steps.T.int() + zero, bits), bits, scales.T, zero, rounded.groups)

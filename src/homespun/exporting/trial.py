@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from homespun.callbacks import QUIET, Callbacks
-from homespun.errors import SettingsError
+from homespun.errors import RunError, SettingsError
 from homespun.loading.blueprint import find_model
 from homespun.loading.model import Model
 from homespun.loading.precision import mean_divergence
@@ -47,17 +47,28 @@ def require_free(out: Path, may_be_empty: bool = False) -> None:
 
 
 @contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """Gives a folder that becomes `out` if all goes well."""
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as aside:
+            (folder := Path(aside) / "model").mkdir()
+            yield folder
+            if out.exists():
+                out.rmdir()
+            shutil.move(folder, out)
+    except OSError as error:
+        raise RunError(f"Cannot write {out}: {error.strerror or error}.") from error
+
+
+@contextmanager
 def model_folder(model: Model, out: Path, rounding: str, mend: str, callbacks: Callbacks) -> Iterator[Path]:
     """Merges the model, and gives a folder to save it in. That is read back, and only then becomes `out`."""
     trial = Trial(model, model.context_length)
     model.merge()
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as aside:
-        (folder := Path(aside) / "model").mkdir()
+    with new_folder(out) as folder:
         yield folder
         if record := model.blueprint.record:  # it says how to speak to the model; its result quotes the user's data
             record.model_copy(update={"result": None}).write(folder)
         plain = ModelSettings(trust_remote_code=model.settings.trust_remote_code)
         trial.compare(Model(find_model(folder, plain, QUIET), plain, QUIET), rounding, mend, callbacks)
-        if out.exists():
-            out.rmdir()
-        shutil.move(folder, out)

@@ -56,8 +56,9 @@ class _PickleFile:
 
 class Checkpoint:
     def __init__(self, folder: Path, stems: tuple[str, str] = ("model", "pytorch_model")) -> None:
-        """`stems` are the names, less their endings, of the safetensors and the .bin form."""
-        files = [_open(path) for path in _find_files(folder, f"{stems[0]}.safetensors", f"{stems[1]}.bin")]
+        """`stems` are the names, less their endings, of the safetensors and the .bin form. `folder` may be a file."""
+        paths = [folder] if folder.is_file() else _find_files(folder, f"{stems[0]}.safetensors", f"{stems[1]}.bin")
+        files = [_open(path) for path in paths]
         self._files = {name: file for file in files for name in file.shapes}
         self.shapes = {name: file.shapes[name] for name, file in self._files.items()}
 

@@ -1,6 +1,7 @@
-"""Quantised checkpoints, made to look like float ones: a packed module has a `weight`, widened when read."""
+"""Quantised checkpoints, made to look like float ones: a packed module has a `weight`, to read coded or wide."""
 
 import json
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,8 +13,9 @@ from pydantic import AliasChoices, BaseModel, Field
 from torch import Tensor
 
 from homespun.errors import ModelError
-from homespun.formats.bit_packing import unpack
+from homespun.formats.bit_packing import pack, unpack
 from homespun.formats.checkpoint import Checkpoint
+from homespun.formats.coded import NF4_GRID, Coded, Grid
 from homespun.formats.files import parse, read_json
 
 _USUAL_SIZES = [2**power for power in range(4, 13)]
@@ -30,7 +32,11 @@ class Scheme(BaseModel):
         """Outputs and inputs."""
 
     @abstractmethod
-    def widen(self, module: "_Module") -> Tensor: ...
+    def read(self, module: "_Module") -> Coded: ...
+
+    @property
+    @abstractmethod
+    def grid(self) -> Grid: ...
 
 
 class _Module:
@@ -50,14 +56,9 @@ class _Module:
         return self._checkpoint.shapes[f"{self._name}.{part}"]
 
 
-def _on_grid(codes: Tensor, zeros: Tensor, scales: Tensor, groups: Tensor | int) -> Tensor:
-    """`codes` are [outputs, inputs], and the next two [outputs, groups]. `groups` is each input's, or their size."""
-    if isinstance(groups, int):
-        groups = torch.arange(codes.shape[1]) // (groups if groups > 0 else codes.shape[1])
-    if int(groups.min()) < 0 or int(groups.max()) + 1 != scales.shape[1]:
-        raise ValueError(f"it has scales for {scales.shape[1]} groups, and its inputs make {int(groups.max()) + 1}")
-    groups = groups.long()
-    return codes.float().sub_(zeros.float().expand_as(scales)[:, groups]).mul_(scales.float()[:, groups])
+def _runs(inputs: int, size: int) -> Tensor:
+    """Each input's group, where groups are runs of neighbours. A size of -1 means one group."""
+    return torch.arange(inputs) // (size if size > 0 else inputs)
 
 
 def _size_of(groups: int, inputs: int, candidates: Iterable[int]) -> int:
@@ -72,6 +73,7 @@ class Gptq(Scheme):
     checkpoint_format: Literal["gptq", "gptq_v2"] = Field(
         "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
     )
+    sym: bool = True
     pack_dtype: Literal["int32"] = "int32"
     meta: dict[str, Any] | None = None
 
@@ -87,12 +89,13 @@ class Gptq(Scheme):
             raise ValueError(f"its shapes come to {bits} bits")
         return outputs, 32 * words // bits
 
-    def widen(self, module: _Module) -> Tensor:
-        bits, (outputs, inputs) = self._bits(module), self.shape(module)
-        codes = unpack(module["qweight"].T, bits)[:, :inputs]
+    def read(self, module: _Module) -> Coded:
+        bits, (outputs, inputs), scales = self._bits(module), self.shape(module), module["scales"].float()
         if "zeros" in module:  # GPTQ-for-LLaMa's first form
-            return codes * module["scales"].float().view(outputs, 1) - module["zeros"].float().view(outputs, 1)
-        words, scales = module["qzeros"], module["scales"].T
+            scales = scales.view(1, outputs)
+            zeros = (module["zeros"].float().view(1, outputs) / scales).nan_to_num(0, 0, 0)
+            return Coded.on_grid(module["qweight"], bits, scales, zeros, _runs(inputs, -1))
+        words = module["qzeros"].T
         if self.checkpoint_format == "gptq_v2":
             zeros = unpack(words, bits)
         elif bits != 3 and "gptqmodel" in str((self.meta or {}).get("quantizer")).lower():
@@ -100,10 +103,33 @@ class Gptq(Scheme):
             zeros = unpack(words + sum(1 << shift for shift in range(0, 32, bits)), bits)
         else:
             zeros = (unpack(words, bits) + 1) & (2**bits - 1)
-        groups = (
-            module["g_idx"] if "g_idx" in module else self.group_size or _size_of(scales.shape[1], inputs, _USUAL_SIZES)
-        )
-        return _on_grid(codes, zeros[:, :outputs].T, scales, groups)
+        size = self.group_size or _size_of(len(scales), inputs, _USUAL_SIZES)
+        groups = module["g_idx"] if "g_idx" in module else _runs(inputs, size)
+        return Coded.on_grid(module["qweight"], bits, scales, zeros[:outputs].T, groups)
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.bits, self.group_size or -1, self.sym)
+
+    @staticmethod
+    def describe(matrices: Iterable[Coded]) -> dict[str, Any]:
+        """Their `quantization_config`. The `gptq` form has no place for a zero point of 0."""
+        bits, size, is_symmetric, is_ordered, has_zero = 0, -1, True, True, False
+        for coded in matrices:
+            bits, has_zero = coded.bits, has_zero or not coded.zeros.all()
+            size = int((coded.groups == 0).sum()) if len(coded.scales) > 1 else size
+            is_symmetric &= bool((coded.zeros == 2 ** (bits - 1)).all())
+            is_ordered &= bool((coded.groups.diff() >= 0).all())
+        form = {"quant_method": "gptq", "checkpoint_format": "gptq_v2" if has_zero else "gptq"}
+        return form | {"bits": bits, "group_size": size, "sym": is_symmetric, "desc_act": not is_ordered}
+
+    def stored(self, module: str, coded: Coded) -> Iterator[tuple[str, Tensor]]:
+        """The way back from `read`."""
+        halved = coded.scales.half()
+        yield f"{module}.qweight", coded.words
+        yield f"{module}.qzeros", pack(coded.zeros.T.int() - int(self.checkpoint_format == "gptq"), coded.bits).T
+        yield f"{module}.scales", halved if torch.equal(halved.float(), coded.scales) else coded.scales
+        yield f"{module}.g_idx", coded.groups.int()
 
 
 class Awq(Scheme):
@@ -116,13 +142,16 @@ class Awq(Scheme):
         inputs, words = module.shape("qweight")
         return 8 * words, inputs
 
-    def widen(self, module: _Module) -> Tensor:
+    def read(self, module: _Module) -> Coded:
         def columns(words: Tensor) -> Tensor:  # each word has its even ones first
-            return unpack(words, 4).unflatten(1, (-1, 2, 4)).mT.flatten(1).T
+            return torch.stack([(words >> 4 * place).byte() & 15 for place in (0, 4, 1, 5, 2, 6, 3, 7)], 2).flatten(1)
 
-        return _on_grid(
-            columns(module["qweight"]).contiguous(), columns(module["qzeros"]), module["scales"].T, self.group_size
-        )
+        words, groups = pack(columns(module["qweight"]), 4), _runs(self.shape(module)[1], self.group_size)
+        return Coded.on_grid(words, 4, module["scales"], columns(module["qzeros"]), groups)
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(4, self.group_size, symmetric=False)
 
 
 class _Weights(BaseModel):
@@ -130,6 +159,7 @@ class _Weights(BaseModel):
     type: Literal["int"] = "int"
     strategy: Literal["group", "channel"]
     group_size: int | None = None
+    symmetric: bool = True
 
 
 class _Group(BaseModel):
@@ -140,24 +170,29 @@ class _Group(BaseModel):
 class CompressedTensors(Scheme):
     marker, parts = "weight_packed", ("weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx")
     format: Literal["pack-quantized"]
-    config_groups: dict[str, _Group]
+    config_groups: dict[str, _Group] = Field(min_length=1)
     transform_config: dict[Literal[""], None] | None = None  # rotations would change the model
 
     def shape(self, module: _Module) -> tuple[int, int]:
         outputs, inputs = module["weight_shape"].tolist()
         return outputs, inputs
 
-    def widen(self, module: _Module) -> Tensor:
-        (outputs, inputs), scales = self.shape(module), module["weight_scale"]
+    def read(self, module: _Module) -> Coded:
+        (outputs, inputs), scales = self.shape(module), module["weight_scale"].T
         bits = 4 if module.shape("weight_packed")[1] == -(-inputs // 8) else 8
         zeros = torch.tensor(2 ** (bits - 1))
         if "weight_zero_point" in module:
             stored = module["weight_zero_point"]
-            zeros = stored.int() + zeros if stored.dtype == torch.int8 else unpack(stored.T, bits)[:, :outputs].T
+            zeros = (stored.int() + zeros if stored.dtype == torch.int8 else unpack(stored, bits)[:outputs]).T
         is_ordered = "weight_g_idx" in module and bool((module["weight_g_idx"] >= 0).all())
         sizes = (size for group in self.config_groups.values() if (size := group.weights.group_size or 0) > 0)
-        groups = module["weight_g_idx"] if is_ordered else _size_of(scales.shape[1], inputs, sizes)
-        return _on_grid(unpack(module["weight_packed"], bits)[:, :inputs], zeros, scales, groups)
+        groups = module["weight_g_idx"] if is_ordered else _runs(inputs, _size_of(len(scales), inputs, sizes))
+        return Coded.on_grid(module["weight_packed"].T, bits, scales, zeros, groups)
+
+    @property
+    def grid(self) -> Grid:
+        weights = next(iter(self.config_groups.values())).weights
+        return Grid(weights.num_bits, weights.group_size or -1, weights.symmetric)
 
 
 class Nf4(Scheme):
@@ -173,15 +208,21 @@ class Nf4(Scheme):
         outputs, inputs = self._state(module)["shape"]
         return outputs, inputs
 
-    def widen(self, module: _Module) -> Tensor:
+    def read(self, module: _Module) -> Coded:
         state, (outputs, inputs), sizes = self._state(module), self.shape(module), module["weight.absmax"]
         if "weight.nested_absmax" in module:  # the blocks' sizes are quantised in turn
             outer = module["weight.nested_absmax"][torch.arange(len(sizes)) // state["nested_blocksize"]]
             sizes = module["weight.nested_quant_map"][sizes.long()] * outer + state["nested_offset"]
-        octets = module["weight"].flatten().view(torch.uint8)
-        values = module["weight.quant_map"].float()[torch.stack([octets >> 4, octets & 15], dim=1).flatten().int()]
-        blocks = torch.nn.functional.pad(values, (0, -len(values) % state["blocksize"])).view(len(sizes), -1)
-        return (blocks * sizes[:, None]).flatten()[: outputs * inputs].view(outputs, inputs)
+        octets = module["weight"].flatten().view(torch.uint8)  # the high half of each comes first
+        words = (octets >> 4 | octets << 4).view(outputs, -1).view(torch.int32).T
+        size = math.gcd(inputs, state["blocksize"])  # blocks run on from one row into the next
+        scales = sizes.repeat_interleave(state["blocksize"] // size)[: outputs * inputs // size].view(outputs, -1).T
+        levels = module["weight.quant_map"].float().view(16)
+        return Coded.on_grid(words, 4, scales, torch.zeros(()), _runs(inputs, size))._replace(levels=levels)
+
+    @property
+    def grid(self) -> Grid:
+        return NF4_GRID
 
 
 _SCHEMES: dict[str, type[Scheme]] = {
@@ -216,7 +257,7 @@ class WidenedCheckpoint:
         self.spare: set[str] = set()  # biases of zeros, which some tools write whether the model has any or not
         if scheme is None and (words := [shape[0] for name, shape in self.shapes.items() if name.endswith(".qweight")]):
             scheme = parse(Gptq, {"bits": 32 * min(words) // width}, f"the GPTQ weights in {folder}")  # no config says
-        self._scheme = scheme
+        self.scheme = scheme
         for name in [name for name in self.shapes if scheme and name.endswith(f".{scheme.marker}")]:
             assert scheme
             path = name.removesuffix(f".{scheme.marker}")
@@ -228,15 +269,22 @@ class WidenedCheckpoint:
             if "bias" in module and not module["bias"].any():
                 self.spare.add(f"{path}.bias")
 
-    def read(self, name: str) -> Tensor:
-        if not (self._scheme and name in self._packed):
-            return self._stored.read(name)
+    def is_coded(self, name: str) -> bool:
+        return name in self._packed
+
+    def read_coded(self, name: str) -> Coded:
+        assert self.scheme
         with self._explained(name.removesuffix(".weight")):
-            matrix = self._scheme.widen(self._packed[name])
-            matrix = matrix.T if self._transposed else matrix
-            if matrix.shape != self.shapes[name]:
-                raise ValueError(f"it comes to {list(matrix.shape)}")
-        return matrix
+            coded = self.scheme.read(self._packed[name])
+            if (shape := (coded.words.shape[1], len(coded.groups))) != self.scheme.shape(self._packed[name]):
+                raise ValueError(f"it comes to {list(shape)}")
+        return coded
+
+    def read(self, name: str) -> Tensor:
+        if not self.is_coded(name):
+            return self._stored.read(name)
+        matrix = self.read_coded(name).widened()
+        return matrix.T if self._transposed else matrix
 
     @contextmanager
     def _explained(self, module: str) -> Iterator[None]:

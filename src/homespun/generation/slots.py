@@ -41,7 +41,7 @@ class Slots:
         self.cache, self._reuses = network.new_cache(), network.reuses_slots
         self._blocks: list[Block] = []  # of the idle ones, the last to end comes last
         self._size = self._used = 0
-        self._most = free_memory() // 2 // self.cache.slot_bytes  # unless one sequence alone needs more
+        self._most = free_memory(network.budget) // 2 // self.cache.slot_bytes  # unless one sequence needs more
 
     def best_match(self, tokens: np.ndarray, adapter: Hashable) -> tuple[Block | None, int]:
         """The block that knows most of `tokens`, and how many. The last one is always left to be worked out."""

@@ -9,6 +9,7 @@ from homespun.callbacks import Callbacks
 from homespun.errors import ModelError, SettingsError
 from homespun.formats import peft
 from homespun.formats.adapter import Adapter
+from homespun.formats.coded import NF4_GRID, Grid
 from homespun.formats.files import parse, read_json
 from homespun.formats.hub import Source
 from homespun.formats.quantized import scheme_of
@@ -16,12 +17,14 @@ from homespun.formats.record import Record
 from homespun.formats.soft_prompts import read_soft_prompt
 from homespun.model.families import FAMILIES
 from homespun.model.families.base import Family
-from homespun.settings import HubSettings, ModelSettings
+from homespun.model.footprint import Footprint
+from homespun.settings import HubSettings, ModelSettings, flag
 from homespun.text.prompting import Prompting
 from homespun.text.template import ChatTemplate
 from homespun.text.tokenizer import Tokenizer
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
+_OWN_DECODER_ONLY = ("memory", "layers", "recompute")
 UNLIMITED = 2**20  # the context length of a model whose config states none
 
 
@@ -35,6 +38,7 @@ class Blueprint:
     record: Record | None = None  # of the run that the model or its adapter came from
     own_base: bool = False  # the adapter named the base itself
     scratch: tempfile.TemporaryDirectory[str] | None = None  # holds a new model's weights
+    rounded: bool = False  # to NF4, as it is loaded
     family: Family | None = field(init=False, default=None)
     why_foreign: str = field(init=False, default="")
 
@@ -48,8 +52,19 @@ class Blueprint:
                 self.family = family
             except (ModelError, IndexError, RuntimeError, ZeroDivisionError) as error:
                 self.why_foreign = f"The {kind} spec does not cover this model. {error}"
-        if scheme_of(self.config, self.base.folder) and not self.family:
+        if self.grid and not self.family:
             raise ModelError(f"Quantised weights need our own decoder. {self.why_foreign}")
+
+    @property
+    def grid(self) -> Grid | None:
+        scheme = scheme_of(self.config, self.base.folder)
+        return scheme.grid if scheme else NF4_GRID if self.rounded else None
+
+    def footprint(self, backward: bool, mastered: bool = False) -> Footprint:
+        assert self.family
+        is_narrow = (self.config.get("dtype") or self.config.get("torch_dtype")) in ("float16", "bfloat16")
+        spec = replace(self.family.spec(), vocabulary=self.vocabulary)
+        return Footprint(spec, None if mastered else self.grid, 2 if is_narrow else 4, backward, mastered)
 
     @property
     def context_length(self) -> int:
@@ -110,7 +125,14 @@ def blueprint_of(base: Source, settings: ModelSettings) -> Blueprint:
     if record:
         system = record.system if settings.system is None else settings.system
         prompting = replace(prompting, system=system, wraps=record.wraps or settings.chat_template is not None)
-    return Blueprint(base, config, overrides, prompting, adapter, record, own_base)
+    bits = settings.bits or (record.settings.get("bits") if record and adapter and len(folders) > 1 else None)
+    is_float = not scheme_of(config, base.folder)
+    if settings.bits and not is_float:
+        raise SettingsError(f"--bits has no effect on {base.name}, which is quantised already.")
+    blueprint = Blueprint(base, config, overrides, prompting, adapter, record, own_base, rounded=is_float and bits == 4)
+    if not blueprint.family and (asked := [name for name in _OWN_DECODER_ONLY if getattr(settings, name, None)]):
+        raise SettingsError(f"{flag(asked[0])} needs our own decoder, and this model runs through Transformers.")
+    return blueprint
 
 
 def design_model(name: str | Path, settings: ModelSettings, seed: int) -> Blueprint:

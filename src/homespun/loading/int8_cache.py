@@ -16,21 +16,22 @@ import torch
 
 from homespun.model.weights import Arithmetic, Weights
 from homespun.ops.cpu import jit, processor
-from homespun.ops.cpu.int8 import Calibration, Int8Matrix, Int8Weight
-from homespun.ops.cpu.int8_product import Packed
+from homespun.ops.cpu.int8 import Int8Weight
+from homespun.ops.cpu.int8_matrix import Calibration, Int8Matrix, Panels
 from homespun.ops.cpu.quantize import Conditioning
 
 ENTRIES = 6
-_PARTS = {"mean", *Calibration._fields, *Conditioning._fields, *Packed._fields}
 _UNREADABLE = (OSError, ValueError, KeyError, safetensors.SafetensorError)
 
 
-class Converted(NamedTuple):
+class Verdict(NamedTuple):
     arithmetic: Arithmetic
-    weights: dict[str, Int8Weight]
+    divergence: float
 
 
 class Int8Cache:
+    """An entry is a folder with a file for each matrix, so that no more than one need be in memory."""
+
     def __init__(self, folder: Path, *facts: object) -> None:
         """`facts` are whatever decides the weights, besides the files in `folder`."""
         paths = sorted(
@@ -42,46 +43,61 @@ class Int8Cache:
         key = repr([files, facts, jit.VERSION, processor.BYTE_PRODUCT, processor.PANEL])
         self._path = platformdirs.user_cache_path("homespun") / "int8" / hashlib.sha256(key.encode()).hexdigest()[:32]
 
-    def divergence(self) -> float | None:
-        with contextlib.suppress(*_UNREADABLE), safetensors.safe_open(self._path, "np", backend="pread") as file:
-            return float(file.metadata()["divergence"])
-        return None
-
-    def read(self) -> Converted | None:
-        with contextlib.suppress(*_UNREADABLE), safetensors.safe_open(self._path, "np", backend="pread") as file:
+    def verdict(self) -> Verdict | None:
+        with contextlib.suppress(*_UNREADABLE), _open(self._path / "verdict") as file:
             self._path.touch()
-            names, kept_in_fp32 = json.loads(file.metadata()["names"])
-            weights, calibrations = {}, {}
-            for name in names:
-                parts = {part: file.get_tensor(f"{name}/{part}") for part in _PARTS}
-                matrix = Int8Matrix(
-                    Conditioning(*map(parts.__getitem__, Conditioning._fields)),
-                    Packed(*map(parts.__getitem__, Packed._fields)),
-                )
-                weights[name] = Int8Weight(matrix, None, torch.tensor(parts["mean"]) if parts["mean"].size else None)
-                calibrations[name] = Calibration(*(torch.tensor(parts[part]) for part in Calibration._fields))
-            return Converted(Arithmetic("int8", frozenset(kept_in_fp32), calibrations), weights)
+            (divergence, kept_in_fp32), names = json.loads(file.metadata()["verdict"]), file.keys()
+            calibrations = {name: Calibration(*torch.tensor(file.get_tensor(name))) for name in names}
+            return Verdict(Arithmetic("int8", frozenset(kept_in_fp32), calibrations), divergence)
+        self._discard()
         return None
 
-    def write(self, weights: Weights | None, divergence: float) -> None:
+    def weight(self, name: str) -> Int8Weight | None:
+        with contextlib.suppress(*_UNREADABLE), _open(self._path / name) as file:
+            conditioning, panels = (map(file.get_tensor, kind._fields) for kind in (Conditioning, Panels))
+            matrix, mean = Int8Matrix(Conditioning(*conditioning), Panels(*panels)), file.get_tensor("mean")
+            weight = Int8Weight((len(matrix.panels.at_centre), len(matrix.conditioning.gains)), matrix, None)
+            weight.centre = torch.tensor(mean) if mean.size else None
+            return weight
+        self._discard()
+        return None
+
+    def write(self, weights: Weights | None, verdict: Verdict) -> None:
         """Without `weights`, only the verdict is kept. A cache that cannot be written is done without."""
-        arrays: dict[str, np.ndarray] = {}
-        notes = {"divergence": repr(divergence)}
-        if weights and (arithmetic := weights.arithmetic):
-            held = {name: holder.weight for name, holder in weights.holders.items()}
-            converted = {name: weight for name, weight in held.items() if isinstance(weight, Int8Weight)}
-            notes["names"] = json.dumps([list(converted), sorted(arithmetic.kept_in_fp32)])
-            for name, weight in converted.items():
-                mean = torch.empty(0) if weight.centre is None else weight.centre
-                parts = {"mean": mean, "spread": arithmetic.calibrations[name].spread}
-                parts |= weight.ahead.conditioning._asdict() | weight.ahead.packed._asdict()
-                arrays |= {f"{name}/{part}": np.ascontiguousarray(array) for part, array in parts.items()}
-        cache = self._path.parent
+        cache, (arithmetic, divergence) = self._path.parent, verdict
         with contextlib.suppress(*_UNREADABLE):
             cache.mkdir(mode=0o700, parents=True, exist_ok=True)
             for old in sorted(cache.iterdir(), key=lambda path: -path.stat().st_mtime)[ENTRIES - 1 :]:
                 shutil.rmtree(old) if old.is_dir() else old.unlink()
-            if shutil.disk_usage(cache).free > 4 * sum(array.nbytes for array in arrays.values()):
-                with tempfile.TemporaryDirectory(dir=cache) as aside:
-                    safetensors.numpy.save_file(arrays, Path(aside) / "entry", notes)
-                    (Path(aside) / "entry").replace(self._path)
+            with tempfile.TemporaryDirectory(dir=cache) as aside:
+                (entry := Path(aside) / "entry").mkdir()
+                if weights and not _write_weights(weights, entry):
+                    return
+                calibrations = {name: torch.stack(rows).numpy() for name, rows in arithmetic.calibrations.items()}
+                notes = {"verdict": json.dumps([divergence, sorted(arithmetic.kept_in_fp32)])}
+                safetensors.numpy.save_file(calibrations, entry / "verdict", notes)
+                entry.replace(self._path)
+
+    def _discard(self) -> None:
+        shutil.rmtree(self._path, ignore_errors=True)
+
+
+def _open(path: Path) -> safetensors.safe_open:
+    return safetensors.safe_open(path, "np", backend="pread")
+
+
+def _write_weights(weights: Weights, entry: Path) -> bool:
+    """If there is ample room."""
+    plain = {
+        name: (weight.ahead, weight.centre)
+        for name, holder in weights.holders.items()
+        if isinstance(weight := holder.weight, Int8Weight) and isinstance(weight.ahead, Int8Matrix)
+    }
+    if shutil.disk_usage(entry).free < 4 * sum(matrix.panels.values.nbytes for matrix, _ in plain.values()):
+        return False
+    for name, (matrix, mean) in plain.items():
+        weights.fetch(name)
+        parts = {"mean": torch.empty(0) if mean is None else mean}
+        parts |= matrix.conditioning._asdict() | matrix.panels._asdict()
+        safetensors.numpy.save_file({part: np.ascontiguousarray(array) for part, array in parts.items()}, entry / name)
+    return True

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,15 @@ from homespun.callbacks import QUIET, Callbacks
 from homespun.errors import DataError, ModelError, SettingsError, TooLongError
 from homespun.formats.files import read_json, write_json
 from homespun.formats.peft import write_peft
+from homespun.formats.quantized import scheme_of
 from homespun.loading.blueprint import Blueprint, blueprint_of, find_model
+from homespun.loading.placement import Budget, on_disk_for_inference, scratch_folder, show_placement
 from homespun.loading.precision import use_for_inference
 from homespun.methods.adapting import Outfit, attach, extract, is_adapted, wearing, without_adapter
+from homespun.model.build import Reader
 from homespun.model.native import NativeNetwork
 from homespun.model.network import Network
-from homespun.model.weights import FLOAT_TYPES
+from homespun.model.weights import FLOAT_TYPES, Arithmetic
 from homespun.ops.cpu.ops import CpuOps
 from homespun.settings import FloatType, ModelSettings
 from homespun.text.prompting import Prompt
@@ -45,6 +48,9 @@ class Model:
         """Our own decoder's matrices are left on disk, until a precision is chosen for them."""
         self.module = _open_network(blueprint, settings, callbacks)
         self.settings, self.shared, self.fingerprint = settings, Shared(), self.module.fingerprint()
+        self.module.budget = settings.memory
+        if blueprint.rounded and isinstance(self.module, NativeNetwork) and not self.module.weights.grid:
+            self.module.weights.round_to_nf4()  # after the fingerprint, since it is the same base
         self.outfit: Outfit | None = None  # of a guest; the first model's adapter stays on the network
         self._soft_length: int | None = None  # known from the time that guests may have another prompt on
         self._adapt(blueprint, callbacks)
@@ -188,9 +194,21 @@ def load(
 
 
 def open_model(blueprint: Blueprint, settings: ModelSettings, callbacks: Callbacks) -> Model:
+    budget, footprint = Budget.measure(settings), blueprint.family and blueprint.footprint(backward=False)
+    if footprint:  # what cannot fit is refused before it is downloaded
+        likely = Arithmetic("int8" if settings.precision == "auto" else settings.precision)
+        on_disk_for_inference(footprint, budget, settings, likely)
     model = Model(blueprint, settings, callbacks)
+    weights = model.module.weights if isinstance(model.module, NativeNetwork) else None
+    if footprint and weights:
+        weights.place_by(
+            lambda chosen: on_disk_for_inference(replace(footprint, grid=weights.grid), budget, settings, chosen),
+            scratch_folder(settings),
+        )
     with without_adapter(model.module):  # so that all adapters find the same weights, in memory and on disk
         use_for_inference(model.module, blueprint, model.fingerprint, settings.precision, callbacks)
+    if footprint and weights:
+        show_placement(footprint, weights, callbacks)
     return model
 
 
@@ -228,7 +246,8 @@ def base_of(model: Model, settings: ModelSettings, callbacks: Callbacks) -> Mode
 def _open_network(blueprint: Blueprint, settings: ModelSettings, callbacks: Callbacks) -> Network:
     blueprint.base.fetch_weights(code=settings.trust_remote_code)
     if blueprint.family:
-        return NativeNetwork(blueprint.family, blueprint.config, blueprint.base.folder, CpuOps())
+        scheme = scheme_of(blueprint.config, blueprint.base.folder)
+        return NativeNetwork(Reader(blueprint.family, blueprint.base.folder, scheme), blueprint.config, CpuOps())
     from homespun.model.foreign import ForeignNetwork
 
     network = ForeignNetwork(

@@ -12,7 +12,7 @@ from homespun.data.samples import Example
 from homespun.errors import HomespunError, SettingsError
 from homespun.formats.quantized import scheme_of
 from homespun.loading.blueprint import Blueprint
-from homespun.loading.int8_cache import Int8Cache
+from homespun.loading.int8_cache import Int8Cache, Verdict
 from homespun.model.native import NativeNetwork
 from homespun.model.network import Network
 from homespun.model.weights import FLOAT_TYPES, Arithmetic
@@ -43,6 +43,7 @@ _CHECK_TEXT = (
     'time, so it is 180 / 2.5 = 72 km/h. As JSON: {"speed": 72, "unit": "km/h"}'
 )
 MOST_DIVERGENCE = 0.005  # KL of int8's next-token distribution from fp32's, as a mean over tokens
+QUANTISED_LEEWAY = 4  # its own rounding has moved a 4-bit model ten times as far
 SMALLEST_MODEL = 5_000_000  # weights; with fewer, the products are not where time goes
 
 
@@ -58,7 +59,8 @@ def use_for_inference(
     ):
         return
     sample = _calibration(blueprint.prompting.tokenizer, network) if precision == "int8" else []
-    use(network, arithmetic_for(network, "fp32" if precision == "auto" else precision, sample), False, callbacks)
+    arithmetic = arithmetic_for(network, "fp32" if precision == "auto" else precision, sample, False, callbacks)
+    use(network, arithmetic, False, callbacks)
 
 
 def mean_divergence(close: Tensor, exact: Tensor) -> float:
@@ -79,8 +81,8 @@ def _calibration(tokenizer: Tokenizer, network: Network) -> list[Example]:
 def _use_int8(
     network: NativeNetwork, blueprint: Blueprint, fingerprint: str, only_if_close: bool, callbacks: Callbacks
 ) -> bool:
-    def is_refused(divergence: float | None) -> bool:
-        if not only_if_close or divergence is None or divergence <= MOST_DIVERGENCE:
+    def is_refused(divergence: float) -> bool:
+        if not only_if_close or divergence <= MOST_DIVERGENCE * (QUANTISED_LEEWAY if network.weights.grid else 1):
             return False
         callbacks.on_message(
             f"int8 strays too far on this model (KL {divergence:.4f}), so it runs in fp32. --precision int8 is faster."
@@ -92,23 +94,24 @@ def _use_int8(
     facts = (
         blueprint.config,
         scheme_of(blueprint.config, blueprint.base.folder),
+        network.weights.grid,
         network.vocabulary,
         fingerprint,
         check.ids.tolist(),
         tokenizer.template,
     )
     cache = Int8Cache(blueprint.base.folder, *facts, _STORY, _QUESTION, _ANSWER, _FACTS)
-    if is_refused(cache.divergence()):
-        return False
-    if stored := cache.read():
-        network.weights.use(stored.arithmetic, False, ready=stored.weights)
-        return True
+    if stored := cache.verdict():
+        if not (refused := is_refused(stored.divergence)):
+            network.weights.use(stored.arithmetic, False, ready=cache.weight)
+        return not refused
     callbacks.on_message("Preparing int8 weights, which are kept for the next time.")
     if only_if_close and not probe.int8_is_right():
         return False
-    use(network, arithmetic_for(network, "int8", _calibration(tokenizer, network)), False, callbacks)
+    arithmetic = arithmetic_for(network, "int8", _calibration(tokenizer, network), False, callbacks)
+    use(network, arithmetic, False, callbacks)
     refused = is_refused(divergence := _divergence(network, check))
-    cache.write(None if refused else network.weights, divergence)
+    cache.write(None if refused else network.weights, Verdict(arithmetic, divergence))
     return not refused
 
 
@@ -119,7 +122,9 @@ def _divergence(network: NativeNetwork, check: Example) -> float:
     return mean_divergence(close, exact)
 
 
-def arithmetic_for(network: Network, precision: str, sample: Sequence[Example]) -> Arithmetic:
+def arithmetic_for(
+    network: Network, precision: str, sample: Sequence[Example], backward: bool, callbacks: Callbacks
+) -> Arithmetic:
     if precision != "int8":
         return Arithmetic(precision)
     if not isinstance(network, NativeNetwork):
@@ -127,8 +132,12 @@ def arithmetic_for(network: Network, precision: str, sample: Sequence[Example]) 
     if not probe.int8_is_right():
         raise SettingsError("--precision int8 gives wrong products on this processor. Use --precision fp32.")
     batch = pack(sample)
+    if not network.weights.arithmetic:
+        network.weights.hold(Arithmetic(precision, network.weights.unfit_for_int8), backward, callbacks)
+    callbacks.on_progress("Calibrating", 0, 1)
     with torch.no_grad(), network.weights.calibrating(batch) as calibrations:
         network.loss(batch)
+    callbacks.on_progress("Calibrating", 1, 1)
     return Arithmetic(precision, network.weights.unfit_for_int8, calibrations)
 
 

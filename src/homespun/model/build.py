@@ -9,20 +9,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from homespun.errors import ModelError
+from homespun.formats.coded import Coded
 from homespun.formats.quantized import Scheme, WidenedCheckpoint
 from homespun.model.decoder import Decoder
 from homespun.model.families import Family
-from homespun.model.naming import Names
+from homespun.model.naming import Names, Part
+from homespun.model.packing import packed
 from homespun.model.spec import LINEARS, Spec
-from homespun.ops.layers import Head, Linear, Norm, StreamedWeight, TokenTable, frozen
+from homespun.ops.layers import Head, Linear, Norm, PiecewiseWeight, StreamedWeight, TokenTable, frozen
 from homespun.ops.reference import Ops
 
 # Masks and frequencies that older versions of Transformers saved. They follow from the config.
 _BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$|\.embed_positions(\.weights)?$")
 
 
-def build_decoder(family: Family, folder: Path, scheme: Scheme | None, ops: Ops) -> Decoder:
-    reader = _Reader(family, folder, scheme)
+def build_decoder(reader: "Reader", ops: Ops) -> Decoder:
     spec, names = reader.spec, reader.names
     decoder = Decoder(spec, ops)
     decoder.embedding = table = reader.token_table(names.in_root(names.embedding))
@@ -86,12 +87,13 @@ def _norms(decoder: Decoder, spec: Spec, names: Names) -> Iterator[tuple[torch.n
     yield decoder, "final_norm", names.in_root(names.final_norm), spec.width
 
 
-class _Reader:
+class Reader:
     """Reads tensors by name, and sees to it that checkpoint and config account for one another."""
 
     def __init__(self, family: Family, folder: Path, scheme: Scheme | None) -> None:
         self.spec, self.names, self.folder = family.spec(), family.names(), folder
         self.checkpoint = WidenedCheckpoint(folder, scheme, self.spec.width, self.names.transposed)
+        self.grid = self.checkpoint.scheme.grid if self.checkpoint.scheme else None
         self.unread = {name for name in self.checkpoint.shapes if not _BUFFERS.search(name)} - self.checkpoint.spare
 
     def claim(self, name: str, *shape: int) -> str:
@@ -116,22 +118,29 @@ class _Reader:
         return Norm(weight.float() + spec.norm_offset, bias, spec.norm_eps, spec.centred_norm)
 
     def linear(self, layer: int, name: str) -> Linear:
-        parts, inputs = self.names.parts(self.spec, layer, name), self.spec.input_width(layer, name)
-        checkpoint, transposed = self.checkpoint, self.names.transposed
-        stored = [
-            self.claim(f"{part.module}.weight", *(part.stop - part.start, inputs)[:: -1 if transposed else 1])
-            for part in parts
-        ]
+        parts, bias = self.names.parts(self.spec, layer, name), None
+        weight = self.matrix(parts, self.spec.input_width(layer, name))
+        if name in self.spec.biased:
+            bias = torch.cat([part.to_ours(self.read(f"{part.module}.bias", part.stop - part.start)) for part in parts])
+        return Linear(weight, bias)
 
-        def read_matrix() -> Tensor:
+    def matrix(self, parts: list[Part], inputs: int) -> StreamedWeight:
+        checkpoint, transposed = self.checkpoint, self.names.transposed
+        stored = {
+            self.claim(f"{part.module}.weight", *(part.stop - part.start, inputs)[:: -1 if transposed else 1]): part
+            for part in parts
+        }
+
+        def read() -> Tensor:
             pieces = (checkpoint.read(name).T if transposed else checkpoint.read(name) for name in stored)
             ours = [part.to_ours(piece) for part, piece in zip(parts, pieces, strict=True)]
             return torch.cat(ours) if len(ours) > 1 else ours[0]
 
-        bias = None
-        if name in self.spec.biased:
-            bias = torch.cat([part.to_ours(self.read(f"{part.module}.bias", part.stop - part.start)) for part in parts])
-        return Linear(StreamedWeight((parts[-1].stop, inputs), read_matrix), bias)
+        def pack() -> PiecewiseWeight | None:
+            whole = Coded.joined([checkpoint.read_coded(name).reordered(part.order) for name, part in stored.items()])
+            return whole and packed(whole)
+
+        return StreamedWeight((parts[-1].stop, inputs), read, pack if all(map(checkpoint.is_coded, stored)) else None)
 
     def finish(self) -> None:
         if self.unread:

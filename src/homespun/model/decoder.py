@@ -45,8 +45,9 @@ class Layer(nn.Module):
         rotation: Rotation | None,
         cache: LayerCache | None = None,
         rows: Tensor | None = None,
+        unread: bool = False,
     ) -> tuple[Tensor, LayerCache | None]:
-        """With `rows`, the other tokens only lend their keys and values, and get no output."""
+        """With `rows`, the other tokens only lend their keys and values, and get no output. See `Ops` for `unread`."""
         qkv = ops.project(x, self.qkv, first=self.attention_norm)
         if self.spec.head_norms:
             qkv = ops.norm_heads(qkv, self.shape, self.query_norm, self.key_norm)
@@ -59,7 +60,7 @@ class Layer(nn.Module):
             return ops.norm(ops.project(inner, self.down, first=self.spec.nonlinearity), self.down_norm, onto=x), cache
         attended = ops.project(mixed, self.out, onto=x)
         inner = ops.project(x if self.spec.parallel else attended, self.up, first=self.mlp_norm)
-        return ops.project(inner, self.down, first=self.spec.nonlinearity, onto=attended), cache
+        return ops.project(inner, self.down, first=self.spec.nonlinearity, onto=attended, unread=unread), cache
 
 
 class Decoder(nn.Module):
@@ -130,8 +131,8 @@ class Decoder(nn.Module):
                 yield index, name, cast(Linear, getattr(layer, name))
 
 
-def _output(layer: nn.Module, arguments: tuple[Any, ...], x: Tensor) -> Tensor:
-    return layer(x, *arguments)[0]
+def _output(layer: nn.Module, arguments: tuple[Any, ...], x: Tensor, unread: bool) -> Tensor:
+    return layer(x, *arguments, unread)[0]
 
 
 def _rotation(rotary: Rotary, frequencies: Tensor, positions: Tensor) -> Rotation:

@@ -11,11 +11,9 @@ from torch import Tensor, nn
 
 from homespun.formats.checkpoint import write_checkpoint
 from homespun.formats.files import write_json
-from homespun.formats.quantized import scheme_of
 from homespun.model.batch import Batch
-from homespun.model.build import build_decoder, build_head, stored_tensors
+from homespun.model.build import Reader, build_decoder, build_head, stored_tensors
 from homespun.model.cache import KeyValueCache
-from homespun.model.families import Family
 from homespun.model.network import Network, Site, with_mean_rows
 from homespun.model.weights import Weights
 from homespun.ops.cpu.processor import NATIVE_FP16
@@ -24,11 +22,11 @@ from homespun.ops.reference import Ops
 
 
 class NativeNetwork(Network):
-    def __init__(self, family: Family, config: dict[str, Any], folder: Path, ops: Ops) -> None:
+    def __init__(self, reader: Reader, config: dict[str, Any], ops: Ops) -> None:
         super().__init__()
-        self.config, self.names = config, family.names()
-        self.decoder = build_decoder(family, folder, scheme_of(config, folder), ops)
-        self.weights = Weights(self.decoder)
+        self.config, self.names = config, reader.names
+        self.decoder = build_decoder(reader, ops)
+        self.weights = Weights(self.decoder, reader.grid)
         self.masters = nn.ParameterDict()  # the matrices in fp32, once they are trained
         spec = self.decoder.spec
         self.vocabulary, self.context_length = spec.vocabulary, spec.context_length
@@ -88,7 +86,8 @@ class NativeNetwork(Network):
         for layer, name, linear in self.decoder.linears():
             if linear.lora:
                 source = self.weights.sources[f"{layer}.{name}"]
-                source.read, linear.lora = partial(merged, source.read, linear.lora), None
+                source.redirect(partial(merged, source.read, linear.lora))
+                linear.lora, self.weights.grid = None, None
         for table in self.tables:
             table.merge()
         if self.weights.arithmetic:
@@ -99,7 +98,8 @@ class NativeNetwork(Network):
             matrix = self.tables[1].matrix if name == "head" else nn.Parameter(source.read().float().contiguous())
             self.masters[name.replace(".", "_")] = matrix
             self.weights.holders[name].weight = source
-            source.read, source.master = matrix.detach, partial(self.masters.get, name.replace(".", "_"))
+            source.redirect(matrix.detach)
+            source.master, self.weights.grid = partial(self.masters.get, name.replace(".", "_")), None
         self.float().requires_grad_()
 
     def refresh(self) -> None:

@@ -53,6 +53,7 @@ class Network(nn.Module, ABC):
     def __init__(self) -> None:
         super().__init__()
         self.soft_prompt: nn.Parameter | None = None  # [rows, width], scaled like embedded tokens
+        self.budget: int | None = None  # bytes that the process may take
         self.guest: Hashable = None  # the adapter that is on for the time being, in place of its own
 
     @property

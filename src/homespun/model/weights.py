@@ -1,23 +1,29 @@
 """Puts a decoder's matrices into the arithmetic that was chosen for them."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from homespun.callbacks import QUIET, Callbacks, track
-from homespun.machine import require_memory
+from homespun.formats.coded import NF4_GRID, Grid
 from homespun.model.batch import Batch
 from homespun.model.decoder import Decoder
+from homespun.model.packing import can_pack, in_nf4, stays_packed
+from homespun.model.shelf import Shelf
 from homespun.ops.cpu import memory
-from homespun.ops.cpu.int8 import Calibration, Int8Weight
+from homespun.ops.cpu.int8 import Int8Weight
+from homespun.ops.cpu.int8_matrix import Calibration
 from homespun.ops.cpu.ops import fits
+from homespun.ops.cpu.packed import PackedWeight
 from homespun.ops.layers import FloatWeight, Head, Linear, StreamedWeight, Weight
 
 FLOAT_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+Ready = Callable[[str], Weight | None]  # gives a matrix that is in int8 already
 
 
 @dataclass(frozen=True)
@@ -35,17 +41,31 @@ class Arithmetic:
 class Weights:
     """A decoder's matrices, by names such as `3.qkv` and `head`. What is in memory is a cache of the checkpoint."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, grid: Grid | None) -> None:
         """The decoder is as `build_decoder` made it."""
         self.holders: dict[str, Linear | Head] = {}
         self.sources: dict[str, StreamedWeight] = {}
         self.arithmetic: Arithmetic | None = None
+        self.grid = grid
+        self._layers, self._packed = list(decoder.layers), dict[str, PackedWeight | None]()
+        self.shelf = Shelf(self._layers, 0, Path())
+        self.place_by(lambda _: 0, Path())
         for layer, name, linear in decoder.linears():
             self.adopt(f"{layer}.{name}", linear)
         self.adopt("head", decoder.head)
 
     def adopt(self, name: str, holder: Linear | Head) -> None:
         self.holders[name], self.sources[name] = holder, cast(StreamedWeight, holder.weight)
+
+    def place_by(self, count_on_disk: Callable[[Arithmetic], int], scratch: Path) -> None:
+        self._count_on_disk, self._scratch = count_on_disk, scratch
+
+    def round_to_nf4(self) -> None:
+        """From now on, the layers are what NF4 makes of the checkpoint."""
+        self.grid = NF4_GRID
+        for name, source in self.sources.items():
+            if name != "head" and can_pack(source.shape):
+                source.read, source.pack = in_nf4(source.read)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -55,27 +75,39 @@ class Weights:
     def unfit_for_int8(self) -> frozenset[str]:
         return frozenset(name for name, source in self.sources.items() if not fits(*source.shape))
 
+    def hold(self, arithmetic: Arithmetic, backward: bool, callbacks: Callbacks = QUIET) -> None:
+        """Places the layers, and loads what stays packed. That needs no calibration, and makes one faster."""
+        if (count := self._count_on_disk(arithmetic)) != len(self.shelf.layers):
+            self.shelf.unhook()
+            self._packed.clear()
+            for name, holder in self.holders.items():
+                holder.weight = self.sources[name]
+            self.shelf = Shelf(self._layers, count, self._scratch)
+        wanted = {
+            name: source.pack
+            for name, source in self.sources.items()
+            if self.grid and source.pack and stays_packed(self.grid, source.shape, arithmetic.precision, backward)
+        }
+        self._packed = {name: weight for name, weight in self._packed.items() if name in wanted}
+        missing = [name for name in wanted if name not in self._packed]
+        for name in track(missing, "Packing", callbacks) if missing else ():
+            self._packed[name] = weight = cast(PackedWeight | None, wanted[name]())
+            if weight:
+                self.shelf.put(*_site_of(name), weight)
+            memory.release()
+
     def use(
-        self, arithmetic: Arithmetic, backward: bool, callbacks: Callbacks = QUIET, ready: Mapping[str, Weight] = {}
+        self, arithmetic: Arithmetic, backward: bool, callbacks: Callbacks = QUIET, ready: Ready = lambda _: None
     ) -> None:
-        """`ready` are matrices that have been converted already."""
-        if not ready:
-            self._check_room(arithmetic, backward)
+        self.hold(arithmetic, backward, callbacks)
         self.arithmetic = arithmetic
         for name in track(list(reversed(self.holders)), "Loading", callbacks):  # the head is largest, so it goes first
-            if name in ready:
-                self.holders[name].weight = ready[name]
-            else:
-                self.convert(name, backward)
-                memory.release()
+            self.convert(name, backward, ready)
+            memory.release()
 
-    def _check_room(self, arithmetic: Arithmetic, backward: bool) -> None:
-        if self.arithmetic or self.sources["head"].master() is not None:  # the weights are in memory already
-            return
-        widths = {"int8": 1 + backward} | {name: dtype.itemsize for name, dtype in FLOAT_TYPES.items()}
-        needed = sum(size * widths[arithmetic.precision_of(name)] for name, size in self.sizes.items())
-        mend = "Try --precision int8, or" if arithmetic.precision != "int8" else "Choose"
-        require_memory(needed, f"In {arithmetic.precision} the weights need", f"{mend} a smaller model.")
+    def fetch(self, name: str) -> None:
+        """Brings it from the disk, if it is there, until another layer is used."""
+        self.shelf.fetch(_site_of(name)[0])
 
     def refresh(self) -> None:
         """After an update, so that what multiplies follows what is trained. In fp32 they are one tensor."""
@@ -84,26 +116,32 @@ class Weights:
                 self.convert(name, backward=True)
                 memory.release()
 
-    def convert(self, name: str, backward: bool) -> None:
+    def convert(self, name: str, backward: bool, ready: Ready = lambda _: None) -> None:
         assert self.arithmetic
         holder, source, precision = self.holders[name], self.sources[name], self.arithmetic.precision_of(name)
         holder.weight = source  # frees what it replaces before more is allocated
+        if packed := self._packed.get(name):
+            self.fetch(name)
+            in_int8 = packed.for_training if backward else packed.for_inference
+            holder.weight = in_int8(self.arithmetic.calibrations[name]) if precision == "int8" else packed
+            return
         if precision == "int8":
             calibration = self.arithmetic.calibrations[name]
-            holder.weight = Int8Weight.of(source.read(), calibration, backward, centred=name == "head")
+            holder.weight = ready(name) or Int8Weight.of(source.read(), calibration, backward, centred=name == "head")
         else:
             holder.weight = FloatWeight(source.read().to(FLOAT_TYPES[precision]).contiguous())
         holder.weight.master = source.master
+        self.shelf.put(*_site_of(name), holder.weight)
 
     @contextmanager
     def exact(self, names: Collection[str] | None = None) -> Iterator[None]:
-        """For the time being, these matrices (or all) multiply in fp32, straight from the checkpoint."""
+        """For the time being, these matrices (or all) multiply in fp32, straight from their codes or the checkpoint."""
         replaced: dict[str, Weight] = {
             name: self.holders[name].weight for name in (self.holders if names is None else names)
         }
         try:
             for name in replaced:
-                self.holders[name].weight = self.sources[name]
+                self.holders[name].weight = self._exact(name)
             yield
         finally:
             for name, weight in replaced.items():
@@ -121,8 +159,8 @@ class Weights:
                 calibrations[name] = Calibration.measure(x.detach(), rows)
 
         hooks = [
-            source.register_forward_pre_hook(lambda _, inputs, name=name: watch(name, inputs[0]))
-            for name, source in self.sources.items()
+            self._exact(name).register_forward_pre_hook(lambda _, inputs, name=name: watch(name, inputs[0]))
+            for name in self.sources
         ]
         try:
             with self.exact():
@@ -130,3 +168,11 @@ class Weights:
         finally:
             for hook in hooks:
                 hook.remove()
+
+    def _exact(self, name: str) -> Weight:
+        return self._packed.get(name) or self.sources[name]
+
+
+def _site_of(name: str) -> tuple[int, str]:
+    layer, _, linear = name.rpartition(".")
+    return int(layer or -1), linear

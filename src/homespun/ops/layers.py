@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from homespun.machine import trim_heap
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Move = Callable[[Tensor], Tensor]
 
 
 class Nonlinearity(NamedTuple):
@@ -51,6 +52,9 @@ class Weight(nn.Module, ABC):
     def backward(self, dy: Tensor) -> Tensor:
         """dy W, the gradient at the input."""
 
+    def move(self, move: Move) -> None:
+        """Puts each large tensor that it holds where `move` says."""
+
     def forward(self, x: Tensor) -> Tensor:
         return _Product.apply(x, self.master(), self)
 
@@ -81,34 +85,60 @@ class FloatWeight(Weight):
     def backward(self, dy: Tensor) -> Tensor:
         return (dy.to(self.matrix.dtype) @ self.matrix).float()
 
+    def move(self, move: Move) -> None:
+        self.matrix = frozen(move(self.matrix.data))
 
-class StreamedWeight(Weight):
-    """Multiplies in fp32 and holds nothing: the matrix is read for each product and widened piece by piece."""
+
+class PiecewiseWeight(Weight):
+    """Multiplies in fp32, by a few rows at a time, which are widened for each product."""
 
     ROWS_AT_ONCE = 512
 
-    def __init__(self, shape: tuple[int, int], read: Callable[[], Tensor]) -> None:
-        super().__init__(shape)
-        self.read = read
+    @abstractmethod
+    def pieces(self) -> Iterator[Tensor]:
+        """The rows in order. Each piece is good until the next, and may be written to."""
 
     def multiply(self, x: Tensor) -> Tensor:
         y = x.new_empty(len(x), self.shape[0])
-        for piece, part in self._pieces(y):
+        for piece, part in zip(self.pieces(), y.split(self.ROWS_AT_ONCE, dim=1), strict=True):
             torch.mm(x, piece.T, out=part)
         return y
 
     def backward(self, dy: Tensor) -> Tensor:
         dx = dy.new_zeros(len(dy), self.shape[1])
-        for piece, part in self._pieces(dy):
+        for piece, part in zip(self.pieces(), dy.split(self.ROWS_AT_ONCE, dim=1), strict=True):
             dx.addmm_(part, piece)
         return dx
 
-    def _pieces(self, outputs: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Rows of the matrix, each with its columns of `outputs`."""
+    def whole(self, dtype: torch.dtype) -> Tensor:
+        matrix = torch.empty(self.shape, dtype=dtype)
+        for piece, part in zip(self.pieces(), matrix.split(self.ROWS_AT_ONCE), strict=True):
+            part.copy_(piece)
+        return matrix
+
+
+class StreamedWeight(PiecewiseWeight):
+    """Holds nothing: the matrix is read from its checkpoint for each product."""
+
+    def __init__(
+        self, shape: tuple[int, int], read: Callable[[], Tensor],
+        pack: Callable[[], PiecewiseWeight | None] | None = None,
+    ) -> None:  # fmt: skip
+        """`pack` gives a quantised matrix in the few bits that it has, if that can be done."""
+        super().__init__(shape)
+        self.read, self.pack = read, pack
+
+    def redirect(self, read: Callable[[], Tensor]) -> None:
+        self.read, self.pack = read, None
+
+    def pieces(self) -> Iterator[Tensor]:
         trim_heap()  # or the holes that earlier matrices left would add up to the size of the model
+        if self.pack and (packed := self.pack()):
+            yield from packed.pieces()
+            return
         widened = torch.empty(min(self.ROWS_AT_ONCE, self.shape[0]), self.shape[1])
-        for piece, part in zip(self.read().split(len(widened)), outputs.split(len(widened), dim=1), strict=True):
-            yield widened[: len(piece)].copy_(piece), part
+        for piece in self.read().split(len(widened)):
+            yield widened[: len(piece)].copy_(piece)
 
 
 class LowRank(nn.Module):

@@ -46,9 +46,13 @@ class Ops:
         return function(gate) * value
 
     def project(
-        self, x: Tensor, linear: Linear, first: Norm | Nonlinearity | None = None, onto: Tensor | None = None
-    ) -> Tensor:
-        """`onto + linear(first(x))`. As one op, it need not keep `first(x)` for the backward pass."""
+        self, x: Tensor, linear: Linear, first: Norm | Nonlinearity | None = None, onto: Tensor | None = None,
+        unread: bool = False,
+    ) -> Tensor:  # fmt: skip
+        """`onto + linear(first(x))`. As one op, it need not keep `first(x)` for the backward pass.
+
+        If it is `unread`, only gradients are wanted, and its values may be anything.
+        """
         if isinstance(first, Norm):
             x = self.norm(x, first)
         elif first is not None:

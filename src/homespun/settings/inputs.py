@@ -4,11 +4,16 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, ByteSize, Field, NonNegativeInt, PositiveInt
 
 from homespun.settings.base import Precision, Settings, Several, as_table
 
 COLUMN_SETTINGS = ("prompt_column", "prompt_format", "completion_column", "text_column")
+
+
+def _as_counts(given: Any) -> Any:
+    pairs = [given] if isinstance(given, str) else given
+    return as_table(",".join(map(str, pairs)).replace(",", " ").split() if isinstance(pairs, list | tuple) else pairs)
 
 
 class HubSettings(Settings):
@@ -27,6 +32,14 @@ class ModelSettings(HubSettings):
     """The arithmetic of the matrix products."""
     device: Literal["auto", "cpu"] = "auto"
     """Where the model runs."""
+    bits: Literal[4, 16] | None = None
+    """4 rounds a float model to NF4 as it is loaded, and 16 does not. By default, as its adapter was trained."""
+    memory: ByteSize | None = None
+    """A memory budget, such as 4GB. By default, what is free."""
+    layers: Annotated[dict[Literal["cpu", "disk"], NonNegativeInt], BeforeValidator(_as_counts)] = Field({})
+    """How many layers go where, as in cpu=20,disk=12. By default, as few on disk as the memory allows."""
+    scratch: Path | None = None
+    """The folder for layers on disk. By default, homespun's cache."""
     chat_template: str | None = None
     """In place of the model's own: plain, chatml, none, a Jinja file or Jinja text."""
     system: str | None = None

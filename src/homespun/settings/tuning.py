@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import ByteSize, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from homespun.settings.base import FloatType, Fraction, Seed, Several
 from homespun.settings.inputs import DataSettings, ModelSettings
@@ -104,8 +104,6 @@ class TrainSettings(_TuningData):
     """Tokens in one pass through the model. A longer example goes through alone."""
     recompute: bool | None = None
     """Redo each layer in the backward pass, to save memory. By default, only for unusually long examples."""
-    memory: ByteSize | None = None
-    """A memory budget, such as 4GB. By default, what is free."""
 
     @pydantic.field_validator("targets")
     @classmethod
@@ -124,6 +122,7 @@ class TrainSettings(_TuningData):
             raise ValueError("A model from scratch cannot take an --adapter.")
         self._only_with("method", "lora", "rank", "alpha", "dropout", "targets")
         self._only_with("method", "soft-prompt", "soft_tokens", "soft_text", "soft_ids", "soft_init")
+        self._only_with("method", "lora or soft-prompt", "bits", "layers", "scratch")
         self._only_with("method", "full", "from_scratch", "dtype")
         self._only_with("optimizer", "adamw", "betas")
         self._only_with("optimizer", "adafactor", "momentum", "decay_rate")
@@ -182,7 +181,7 @@ class ExportSettings(ModelSettings):
 
 
 class QuantizeSettings(DataSettings, ModelSettings):
-    bits: Literal[2, 3, 4, 8] = 4
+    bits: Literal[2, 3, 4, 8] = 4  # type: ignore[assignment]
     """For each weight of the linear layers."""
     group_size: Annotated[int, Field(gt=0, le=2**16, multiple_of=16)] | None = None
     """How many inputs share a scale. By default the largest of 128, 64 and 32 that divides the model's sizes."""

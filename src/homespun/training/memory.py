@@ -1,29 +1,33 @@
-"""Fits the passes through the model to the memory that there is."""
+"""Fits a run to the memory that there is, from the model's shape alone. `plan` shows it, and `train` obeys."""
 
+import re
 import sys
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from homespun.data.examples import Examples
 from homespun.data.packing import shared_length
-from homespun.errors import SettingsError
-from homespun.machine import MB, free_memory, used_memory
-from homespun.model.native import NativeNetwork
-from homespun.model.network import Network
+from homespun.formats.peft import ending_in
+from homespun.loading import placement
+from homespun.loading.blueprint import Blueprint
+from homespun.loading.placement import Budget, stated_on_disk
+from homespun.model.footprint import Footprint
+from homespun.model.weights import Arithmetic
 from homespun.settings import TrainSettings
 
 MICRO_BATCH = 512  # tokens; more are hardly faster
 OWN_FOR_EACH_SHARED = 10  # so that repeating a shared opening in each pass costs a tenth at most
 USUAL_SHARE = 0.9  # of all tokens lie in examples of a usual length
-WORKING_BYTES = 100_000_000  # logits and other short-lived arrays
+LARGE = 2 * 10**9  # bytes of quantised layers
 
 
 class Room(NamedTuple):
     """How many tokens a pass can have."""
 
-    keeping: int  # with every layer's activations kept
-    recomputing: int  # with every layer redone in the backward pass
+    keeping: int = sys.maxsize  # with every layer's activations kept
+    recomputing: int = sys.maxsize  # with every layer redone in the backward pass
 
     def share_to_recompute(self, tokens: int) -> float:
         if tokens <= self.keeping:
@@ -32,46 +36,141 @@ class Room(NamedTuple):
             return 1.0
         return (1 - self.keeping / tokens) / (1 - self.keeping / self.recomputing)
 
-    def for_usual_passes(self, micro_batch: int, examples: Examples, soft_length: int) -> "Room":
-        """So that a few long examples do not set the peak: they cost a little time in place of much memory."""
-        lengths = np.sort(examples.lengths)
-        usual = int(lengths[lengths.cumsum().searchsorted(USUAL_SHARE * lengths.sum())]) + soft_length
-        keeping = max(micro_batch, usual)
+    def within(self, keeping: int) -> "Room":
         return self if keeping >= self.keeping else Room(keeping, self.recomputing * keeping // self.keeping)
 
 
-def measure_room(network: Network, settings: TrainSettings, longest: int) -> Room:
-    """Call it with the weights and the optimizer in memory."""
-    if not isinstance(network, NativeNetwork):
-        if settings.recompute or settings.memory:
-            raise SettingsError(
-                "--recompute and --memory need our own decoder, and this model runs through Transformers."
-            )
-        return Room(sys.maxsize, sys.maxsize)
-    used, spec = used_memory(), network.decoder.spec
-    budget = settings.memory or used + 0.9 * free_memory()
-    gradients = sum(parameter.nbytes for parameter in network.trainable().values())
-    spare = budget - used - gradients * (1.3 if settings.method == "full" else 1) - WORKING_BYTES
+class Fit(NamedTuple):
+    on_disk: int  # layers
+    micro_batch: int
+    room: Room
+    peak: float  # bytes
+    least: float  # that would do
 
-    compact = network.weights.arithmetic and network.weights.arithmetic.precision == "int8"
-    qkv, up = (sum(spec.output_widths(0, name)) for name in ("qkv", "up"))
-    norms = 2 * spec.width * (1 + 2 * (settings.method == "full") + 2 * spec.output_norms) + 3 * qkv * spec.head_norms
-    layer = 1.1 * (4 * (qkv + spec.input_width(0, "out") + 7 * settings.rank) + (2 if compact else 4) * (norms + up))
-    redone = 4 * spec.width * spec.layers + 3 * layer
-    room = Room(int(spare / (layer * (spec.layers + 2))), int(spare / redone))
-    if settings.memory and room.recomputing < longest:
-        needed = budget - spare + longest * redone
-        raise SettingsError(
-            f"Training needs about {needed / MB:,.0f} MB here, and --memory allows {budget / MB:,.0f} MB. "
-            "Allow more, or lower --max-length."
+
+class Passes(NamedTuple):
+    """In tokens, as the data decide them."""
+
+    wanted: int
+    usual: int  # the longest example, but for a few
+    longest: int
+    step: int  # the most in one step
+
+    @classmethod
+    def of(cls, examples: Examples, soft_length: int, settings: TrainSettings) -> "Passes":
+        some, lengths = list(examples.spread(64)), np.sort(examples.lengths)
+        shared = soft_length + (shared_length(some) if len(some) > 1 else 0)
+        usual = lengths[lengths.cumsum().searchsorted(USUAL_SHARE * lengths.sum())]
+        wanted = settings.micro_batch or max(MICRO_BATCH, (1 + OWN_FOR_EACH_SHARED) * shared)
+        return cls(
+            wanted, *(int(count) + soft_length for count in (usual, lengths[-1], lengths[-settings.batch_size :].sum()))
         )
-    return room
 
 
-def choose_micro_batch(network: Network, examples: Examples, settings: TrainSettings, room: Room) -> int:
-    if not isinstance(network, NativeNetwork):
-        return 1  # Transformers is given one example at a time in any case
-    some = list(examples.spread(64))
-    shared = network.soft_length + (shared_length(some) if len(some) > 1 else 0)
-    wanted = max(MICRO_BATCH, (1 + OWN_FOR_EACH_SHARED) * shared)
-    return max(1, min(wanted, room.recomputing if settings.recompute else room.keeping))
+@dataclass(frozen=True)
+class Fitting:
+    footprint: Footprint
+    budget: Budget
+    passes: Passes
+    trained: int  # parameters
+    settings: TrainSettings
+
+    @classmethod
+    def of(cls, blueprint: Blueprint, examples: Examples, soft_length: int, settings: TrainSettings) -> "Fitting":
+        """Call it before the model is opened."""
+        footprint = blueprint.footprint(backward=True, mastered=settings.method == "full")
+        trained = footprint.entries if footprint.mastered else _lora_entries(blueprint, footprint, settings)
+        passes = Passes.of(examples, soft_length, settings)
+        return cls(footprint, Budget.measure(settings), passes, trained + soft_length * footprint.spec.width, settings)
+
+    def fit(self, arithmetic: Arithmetic) -> Fit:
+        settings, passes, (kept, redone) = self.settings, self.passes, self._token_bytes(arithmetic)
+        on_disk = self._count_on_disk(arithmetic)
+        fixed = self._others + self.footprint.in_memory(arithmetic, on_disk)
+        room = Room(*(max(0, int((self.budget.aim - fixed) / each)) for each in (kept, redone)))
+        # Each pass reads the disk, so with layers there it is better to recompute than to shrink.
+        most = room.recomputing if settings.recompute or (on_disk and settings.recompute is None) else room.keeping
+        micro_batch = settings.micro_batch or max(1, min(passes.wanted, most))
+        room = room.within(max(micro_batch, passes.usual))  # a few long examples cost a little time, not much memory
+
+        tokens = max(min(micro_batch, passes.step), passes.longest)
+        share = room.share_to_recompute(tokens) if settings.recompute is None else settings.recompute
+        least = max(settings.micro_batch or 0, passes.longest) * (kept if settings.recompute is False else redone)
+        return Fit(on_disk, micro_batch, room, fixed + tokens * (kept + share * (redone - kept)), fixed + least)
+
+    def problem(self, arithmetic: Arithmetic) -> str | None:
+        """Why it does not fit, and what would help."""
+        if (needed := self.fit(arithmetic).least) <= self.budget.limit:
+            return None
+        mends = [mend for mend, other in self._alternatives() if other.fit(arithmetic).least <= self.budget.limit]
+        advice = f"It would fit with {', or with '.join(mends)}." if mends else "Choose a smaller model."
+        return f"{self.budget.shortfall('Training', needed)} {advice}"
+
+    def _alternatives(self) -> list[tuple[str, "Fitting"]]:
+        def changed(**changes: object) -> Fitting:
+            return replace(self, settings=self.settings.model_copy(update=changes))
+
+        footprint, settings = self.footprint, self.settings
+        found = [("--optimizer adafactor", changed(optimizer="adafactor"))]
+        found += [("--layers left out", changed(layers={})), ("--recompute", changed(recompute=True))]
+        found += [("--micro-batch left out", changed(micro_batch=None))]
+        if footprint.mastered:
+            frozen = replace(footprint, mastered=False)
+            found.append(("--method lora", replace(self, footprint=frozen, trained=self.trained // 50)))
+        elif settings.method == "lora" and (rank := settings.rank // 4):
+            found.append((f"--rank {rank}", replace(self, trained=self.trained * rank // settings.rank)))
+        if (length := min(MICRO_BATCH, self.passes.longest // 2)) >= 64:
+            found.append((f"--max-length {length}", replace(self, passes=Passes(*[length] * 4))))
+        if self.budget.stated:
+            found.append(("a larger --memory", replace(self, budget=Budget.measure(changed(memory=None).settings))))
+        return found
+
+    def _count_on_disk(self, arithmetic: Arithmetic) -> int:
+        footprint, settings, passes = self.footprint, self.settings, self.passes
+        if (stated := stated_on_disk(settings, footprint.spec.layers)) is not None or footprint.mastered:
+            return stated or 0
+        (kept, redone), room = self._token_bytes(arithmetic), self.budget.aim - self._others
+        least = passes.longest * (kept if settings.recompute is False else redone)
+        whole = footprint.in_memory(arithmetic, 0)
+        if not footprint.grid and whole + least <= room:
+            return 0
+        # Quantised layers are read in a small part of the time that recomputing them would take.
+        keeps = settings.recompute is False or (footprint.grid and not settings.recompute)
+        if footprint.grid and keeps and not settings.memory and sum(footprint.layers(arithmetic)) > LARGE:
+            room = min(room, whole)
+        activations = max(min(passes.wanted, passes.step), passes.usual) * (kept if keeps else redone)
+        return footprint.layers_beyond(arithmetic, room - max(least, activations))
+
+    @property
+    def _others(self) -> float:
+        """All but frozen weights and activations."""
+        settings = self.settings
+        state = 2 if settings.optimizer == "adamw" else bool(settings.momentum)
+        copies = 2 + state + 2 * settings.keep_best + 0.3 * self.footprint.mastered
+        return self.budget.used + placement.KERNEL_BYTES + placement.WORKING_BYTES + 4 * copies * self.trained
+
+    def _token_bytes(self, arithmetic: Arithmetic) -> tuple[float, float]:
+        """What a token takes if all layers are kept, and if all are redone."""
+        spec, mastered = self.footprint.spec, self.footprint.mastered
+        qkv, up = (sum(spec.output_widths(0, name)) for name in ("qkv", "up"))
+        norms = 2 * spec.width * (1 + 2 * mastered + 2 * spec.output_norms) + 3 * qkv * spec.head_norms
+        thin = 7 * self.settings.rank * (self.settings.method == "lora")
+        layer = 4 * (qkv + spec.input_width(0, "out") + thin) + (2 if arithmetic.precision == "int8" else 4) * (
+            norms + up
+        )
+        working = 4 * (3 * qkv + 3 * up + 4 * spec.width)
+        return layer * spec.layers + working, min(layer * spec.layers, 4 * spec.width * spec.layers + layer) + working
+
+
+def _lora_entries(blueprint: Blueprint, footprint: Footprint, settings: TrainSettings) -> int:
+    assert blueprint.family
+    if blueprint.adapter or settings.method != "lora":
+        factors = blueprint.adapter.lora.values() if blueprint.adapter else ()
+        return sum(down.numel() + up.numel() for down, up in factors)
+    spec, names, total = footprint.spec, blueprint.family.names(), 0
+    pattern = ".*" if "all-linear" in settings.targets else ending_in(list(settings.targets))
+    for layer in range(spec.layers):
+        for name, (outputs, inputs) in footprint.shapes(layer):
+            if spans := sum(bool(re.fullmatch(pattern, part.module)) for part in names.parts(spec, layer, name)):
+                total += settings.rank * (spans * inputs + outputs)
+    return total

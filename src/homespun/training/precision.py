@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ from homespun.model.native import NativeNetwork
 from homespun.model.network import Network
 from homespun.model.weights import Arithmetic
 from homespun.ops.cpu import memory, probe, processor
+from homespun.training.memory import Fitting
+from homespun.training.optimizers import Optimizer
 
 ACCEPTED = 0.992  # the least cosine on a sample; there is a margin, since other batches must still reach 0.99
 AIMED_AT = 0.994  # when matrices are moved to fp32
@@ -27,7 +29,8 @@ AIMED_AT = 0.994  # when matrices are moved to fp32
 FRAGILE, AIMED_AT_IF_FRAGILE = 0.95, 0.999
 MOST_IN_FP32 = 0.8  # the share of weights beyond which nothing is gained
 CHECK_TOKENS, MORE_TOKENS, CALIBRATION_TOKENS, CROP = 256, 768, 384, 128
-MOST_COMPARED = 10_000_000  # of the weights in full tuning
+MOST_COMPARED = 10_000_000  # of the trained weights
+CONVERTING_PAYS = 1500  # tokens in a step, from which it pays to convert trained weights after each
 CHECK_EVERY = 150_000  # tokens
 
 
@@ -36,17 +39,29 @@ class _Check(NamedTuple):
     gradient: Tensor  # in fp32
 
 
+def candidates(fitting: Fitting, examples: Examples) -> list[str]:
+    """The precisions to try, the fastest first. The last is taken unchecked."""
+    settings, footprint = fitting.settings, fitting.footprint
+    if settings.precision != "auto":
+        return [settings.precision]
+    converts_too_often = footprint.mastered and settings.batch_size * examples.lengths.mean() < CONVERTING_PAYS
+    if converts_too_often or footprint.entries < SMALLEST_MODEL:
+        return ["fp32"]
+    return [*(name for name in probe.speedups() if name == "int8" or not footprint.grid), "fp32"]
+
+
 class AutoPrecision:
-    def __init__(self, network: NativeNetwork, examples: Examples, seed: int, callbacks: Callbacks) -> None:
-        self.network, self.weights = network, network.weights
-        self.examples, self.seed, self.callbacks = examples, seed, callbacks
+    def __init__(
+        self, network: NativeNetwork, examples: Examples, fitting: Fitting, optimizer: Optimizer, callbacks: Callbacks
+    ) -> None:
+        self.network, self.weights, self.optimizer = network, network.weights, optimizer
+        self.examples, self.fitting, self.seed, self.callbacks = examples, fitting, fitting.settings.seed, callbacks
 
     def choose(self) -> float | None:
         """Puts the weights in their arithmetic. Returns the gradient's cosine against fp32, unless it is fp32."""
-        worthwhile = probe.speedups() if sum(self.weights.sizes.values()) >= SMALLEST_MODEL else {}
-        for precision in worthwhile:
+        for precision in candidates(self.fitting, self.examples)[:-1]:
             crops = sample_crops(self.examples, self.network.soft_length, [self.seed, 0])
-            arithmetic = arithmetic_for(self.network, precision, take(crops, CALIBRATION_TOKENS))
+            arithmetic = self._calibrated(precision, crops)
             check = self._new_check(crops)  # before the weights take up memory
             self._use(arithmetic)
             if cosine := self._settle(check, crops):
@@ -64,7 +79,7 @@ class AutoPrecision:
         check = self._new_check(crops)
         if (cosine := self._agreement(check)) >= ACCEPTED:
             return cosine
-        fresh = arithmetic_for(self.network, before.precision, take(crops, CALIBRATION_TOKENS))
+        fresh = self._calibrated(before.precision, crops)
         self._use(replace(fresh, kept_in_fp32=before.kept_in_fp32))
         if not (settled := self._settle(check, crops)):
             self._use(Arithmetic("fp32"))
@@ -104,6 +119,9 @@ class AutoPrecision:
             groups[("all", layer) if layer < 2 else (name, 3 * layer // layers)].add(f"{layer}.{name}")
         return [frozenset(group) for group in groups.values()]
 
+    def _calibrated(self, precision: str, crops: Iterator[Example]) -> Arithmetic:
+        return arithmetic_for(self.network, precision, take(crops, CALIBRATION_TOKENS), True, self.callbacks)
+
     def _use(self, arithmetic: Arithmetic) -> None:
         self.weights.use(arithmetic, True, self.callbacks)
 
@@ -120,18 +138,14 @@ class AutoPrecision:
         return _cosine(self._gradient(check.batches), check.gradient)
 
     def _gradient(self, batches: list[Batch]) -> Tensor:
-        parameters = list(self.network.trainable().values())
-        if self.network.masters:  # several copies of the whole gradient would not fit; an odd stride meets every kind
-            matrices = list(self.network.masters.values())[:-1]
-            parameters = matrices[:: sum(map(torch.numel, matrices)) // MOST_COMPARED | 1]
-        sizes = [parameter.numel() for parameter in parameters]
-        total = torch.zeros(sum(sizes))
-        for batch in batches:
-            for place, part in zip(
-                total.split(sizes), torch.autograd.grad(self.network.loss(batch), parameters), strict=True
-            ):
-                place += part.flatten()
-        return total
+        """Several copies of a large gradient would not fit, so it is sampled. An odd stride meets every kind."""
+        parameters = list(self.network.masters.values())[:-1] or list(self.network.trainable().values())
+        parameters = parameters[:: sum(map(torch.numel, parameters)) // MOST_COMPARED | 1]
+        room = self.fitting.fit(self.weights.arithmetic or Arithmetic("int8")).room
+        self.optimizer.cleared_gradients()
+        for batch in track(batches, "Checking precision", self.callbacks):
+            self.network.loss(batch, room.share_to_recompute(2 * len(batch.ids))).backward()  # fp32 keeps twice as much
+        return torch.cat([cast(Tensor, parameter.grad).flatten() for parameter in parameters])
 
 
 def sample_crops(examples: Examples, soft_length: int, seed: Sequence[int]) -> Iterator[Example]:

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from statistics import fmean
 
 from pydantic import BaseModel
 
 from homespun.callbacks import Callbacks, Step
 from homespun.data.examples import Examples
-from homespun.errors import RunError
+from homespun.errors import RunError, SettingsError
 from homespun.evaluation.loss import mean_loss
 from homespun.formats.record import Record
 from homespun.loading.model import Model
+from homespun.loading.placement import scratch_folder, show_placement
 from homespun.loading.precision import arithmetic_for, use
 from homespun.machine import peak_memory_mb
 from homespun.methods.adapting import without_adapter
@@ -20,7 +22,7 @@ from homespun.ops.cpu import memory
 from homespun.settings import TrainSettings
 from homespun.training import samples, setup
 from homespun.training.loop import Loop
-from homespun.training.memory import Room, choose_micro_batch, measure_room
+from homespun.training.memory import Fitting, Room
 from homespun.training.optimizers import OPTIMIZERS
 from homespun.training.precision import CALIBRATION_TOKENS, AutoPrecision, describe, sample_crops, take
 from homespun.training.report import write_report
@@ -29,7 +31,6 @@ from homespun.training.schedule import count_steps, default_warmup
 from homespun.training.state import Sample, State
 from homespun.training.trackers import tracking
 
-CONVERTING_PAYS = 1500  # tokens in a step, from which it pays to convert trained weights after each
 LAST_STEPS = 20  # that `train_loss` is the mean of, at most; a tenth of a shorter run
 
 
@@ -54,7 +55,7 @@ class Training(BaseModel):
 
 class Run:
     def __init__(
-        self, model: Model, examples: Examples, held_out: Examples, settings: TrainSettings,
+        self, model: Model, examples: Examples, held_out: Examples, settings: TrainSettings, fitting: Fitting | None,
         folder: RunFolder, record: Record, callbacks: Callbacks,
     ) -> None:  # fmt: skip
         self.model, self.network, self.examples, self.held_out = model, model.module, examples, held_out
@@ -64,10 +65,12 @@ class Run:
         self.questions = samples.choose_questions(model, held_out if len(held_out) else examples, settings.samples)
         self.history: list[Step] = []
         self._published = 0
-        self.auto = None
-        converting_pays = settings.method != "full" or settings.batch_size * examples.lengths.mean() >= CONVERTING_PAYS
-        if settings.precision == "auto" and converting_pays and isinstance(self.network, NativeNetwork):
-            self.auto = AutoPrecision(self.network, examples, settings.seed, callbacks)
+        self.auto, self.fitting = None, fitting
+        if fitting and isinstance(network := self.network, NativeNetwork):
+            self.fitting = known = replace(fitting, footprint=replace(fitting.footprint, grid=network.weights.grid))
+            network.weights.place_by(lambda chosen: known.fit(chosen).on_disk, scratch_folder(settings))
+            if settings.precision == "auto":
+                self.auto = AutoPrecision(network, examples, known, self.state.optimizer, callbacks)
 
     def run(self) -> Training:
         settings, state, stored = self.settings, self.state, self.folder.stored
@@ -122,22 +125,27 @@ class Run:
         else:
             if not resumed:
                 crops = sample_crops(self.examples, network.soft_length, [self.settings.seed, 0])
-                state.arithmetic = arithmetic_for(network, precision, take(crops, CALIBRATION_TOKENS))
+                state.arithmetic = arithmetic_for(
+                    network, precision, take(crops, CALIBRATION_TOKENS), True, self.callbacks
+                )
             use(network, state.arithmetic, True, self.callbacks)
         self.callbacks.on_message(describe(network, state.arithmetic, state.progress.gradient_cosine))
 
     def _fit_to_memory(self, resumed: bool) -> Room:
         """The micro-batch decides the order of sums, so a resumed run keeps it unless it is told otherwise."""
         memory.release()
-        settings, stored = self.settings, self.folder.stored
-        room = measure_room(self.network, settings, int(self.examples.lengths.max()) + self.network.soft_length)
+        progress, stored, fitting = self.state.progress, self.folder.stored, self.fitting
+        if not (fitting and isinstance(self.network, NativeNetwork)):
+            progress.micro_batch = 1  # Transformers is given one example at a time in any case
+            return Room()
+        if problem := fitting.problem(self.state.arithmetic):
+            raise SettingsError(problem)
+        fit = fitting.fit(self.state.arithmetic)
         told = stored and any(stored.settings[name] != self.record.settings[name] for name in ("memory", "micro_batch"))
         if told or not resumed:
-            chosen = settings.micro_batch or choose_micro_batch(self.network, self.examples, settings, room)
-            self.state.progress.micro_batch = chosen
-        if not isinstance(self.network, NativeNetwork):
-            return room
-        return room.for_usual_passes(self.state.progress.micro_batch, self.examples, self.network.soft_length)
+            progress.micro_batch = fit.micro_batch
+        show_placement(fitting.footprint, self.network.weights, self.callbacks)
+        return fit.room
 
     def _look_before(self) -> None:
         """At the model as it was given, which a new soft prompt is no part of."""

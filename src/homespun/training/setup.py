@@ -10,12 +10,10 @@ from homespun.data.examples import Examples
 from homespun.errors import ModelError, SettingsError
 from homespun.loading.blueprint import Blueprint
 from homespun.loading.model import Model
-from homespun.machine import require_memory
 from homespun.methods.adapting import attach
 from homespun.methods.lora import new_lora
-from homespun.methods.soft_prompt import embedding_size, new_soft_prompt
+from homespun.methods.soft_prompt import embedding_size, new_soft_prompt, starting_tokens
 from homespun.methods.tokens import add_rows, find_untrained, train_rows
-from homespun.model.native import NativeNetwork
 from homespun.settings import TrainSettings, flag
 from homespun.text.template import ChatTemplate
 from homespun.text.tokenizer import Tokenizer
@@ -41,7 +39,14 @@ def settle_method(blueprint: Blueprint, settings: TrainSettings) -> TrainSetting
         )
     if "dropout" in settings.model_fields_set:
         adapter.dropout = settings.dropout
-    return TrainSettings.of({"method": adapter.method}, settings)
+    rounded = {"bits": 4} if blueprint.rounded and settings.method != "full" else None
+    return TrainSettings.of({"method": adapter.method}, rounded, settings)
+
+
+def soft_length(blueprint: Blueprint, settings: TrainSettings) -> int:
+    if settings.method == "soft-prompt" and not blueprint.adapter:
+        return len(starting_tokens(settings, blueprint.prompting.tokenizer))
+    return blueprint.soft_length
 
 
 def count_known_tokens(blueprint: Blueprint, settings: TrainSettings) -> int:
@@ -76,9 +81,6 @@ def make_trainable(
     network, tokenizer = model.module, model.tokenizer
     add_rows(network, known_tokens, len(tokenizer))
     if settings.method == "full":
-        if isinstance(network, NativeNetwork):
-            needed = sum(network.weights.sizes.values()) * (16 if settings.optimizer == "adamw" else 8)
-            require_memory(needed, "Full tuning needs", "--optimizer adafactor needs half as much as AdamW.")
         model.merge()
         network.unfreeze()
         return

@@ -13,7 +13,7 @@ from torch import Tensor
 from homespun.errors import RunError
 from homespun.formats.files import write_tensors
 from homespun.model.weights import Arithmetic
-from homespun.ops.cpu.int8 import Calibration
+from homespun.ops.cpu.int8_matrix import Calibration
 from homespun.training.optimizers import Optimizer
 
 

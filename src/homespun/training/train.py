@@ -11,9 +11,11 @@ from homespun.formats.record import Base, Fingerprints, Record
 from homespun.loading.blueprint import Blueprint, design_model, find_model
 from homespun.loading.data import prepare_for
 from homespun.loading.model import Model
-from homespun.methods.soft_prompt import starting_tokens
+from homespun.model.weights import Arithmetic
 from homespun.settings import TrainSettings
 from homespun.training import setup
+from homespun.training.memory import Fitting
+from homespun.training.precision import candidates
 from homespun.training.run import Run, Training
 from homespun.training.run_folder import RunFolder
 from homespun.training.trackers import check_trackers
@@ -28,16 +30,17 @@ def train(
     check_trackers(settings)
     if folder.stored and folder.stored.base.name == str(model) and not settings.revision:  # the hub may have moved on
         settings = TrainSettings.of(settings, {"revision": folder.stored.base.revision})
-    blueprint = (
-        design_model(model, settings, settings.seed)
-        if settings.from_scratch
-        else find_model(model, settings, callbacks)
-    )
-    settings, known_tokens = setup.settle_method(blueprint, settings), setup.count_known_tokens(blueprint, settings)
+    blueprint, settings = find_base(model, settings, callbacks)
+    known_tokens = setup.count_known_tokens(blueprint, settings)
     tokenizer = blueprint.prompting.tokenizer
     tokenizer.config["template_date"] = folder.stored.date if folder.stored else tokenizer.today
     setup.add_tokens(blueprint, settings.add_tokens, settings.chat_template)
-    examples, held_out, fingerprints = _read_data(blueprint, data, settings, tokenize, callbacks)
+    examples, held_out, fingerprints = read_data(blueprint, data, settings, tokenize, callbacks)
+    fitting = None
+    if blueprint.family:
+        fitting = Fitting.of(blueprint, examples, setup.soft_length(blueprint, settings), settings)
+        if problem := fitting.problem(Arithmetic(candidates(fitting, examples)[0])):
+            raise SettingsError(problem)
 
     opened = Model(blueprint, settings, callbacks)
     record = Record(
@@ -56,15 +59,23 @@ def train(
     )
     setup.make_trainable(opened, examples, known_tokens, settings, callbacks)
     with folder.claim(record):
-        return Run(opened, examples, held_out, settings, folder, record, callbacks).run()
+        return Run(opened, examples, held_out, settings, fitting, folder, record, callbacks).run()
 
 
-def _read_data(
+def find_base(model: str | Path, settings: TrainSettings, callbacks: Callbacks) -> tuple[Blueprint, TrainSettings]:
+    """And the settings, with what follows from it."""
+    if settings.from_scratch:
+        blueprint = design_model(model, settings, settings.seed)
+    else:
+        blueprint = find_model(model, settings, callbacks)
+    return blueprint, setup.settle_method(blueprint, settings)
+
+
+def read_data(
     blueprint: Blueprint, data: Data, settings: TrainSettings, tokenize: Tokenize | None, callbacks: Callbacks
 ) -> tuple[Examples, Examples, Fingerprints]:
     """Also settles how the blueprint's model is spoken to."""
-    new_prompt = settings.method == "soft-prompt" and not blueprint.adapter
-    soft_length = len(starting_tokens(settings, blueprint.prompting.tokenizer)) if new_prompt else 0
+    soft_length = setup.soft_length(blueprint, settings)
     prepared = prepare_for(blueprint, data, settings, callbacks, tokenize, soft_length)
     blueprint.prompting = prepared.prompting
     fingerprints = Fingerprints(train=prepared.summary.fingerprint)

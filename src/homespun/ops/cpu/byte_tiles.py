@@ -15,7 +15,7 @@ That is exact, because `quantize` keeps both sides within LANE_NORM and PAIR_SUM
 """
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -57,11 +57,11 @@ PAIR_SUM = 128.0  # the most that two neighbouring activations' sizes may add up
 # prefetch to each group, since bursts of them slow memory down.
 Prefetching: TypeAlias = tuple[Pointer, int, int]
 
-_OUTPUTS = REGISTER_BITS // 32  # in one register
-_VECTORS = PANEL // _OUTPUTS
-_BYTES, _SHORTS, _INTS = (ir.VectorType(kind, REGISTER_BITS // kind.width) for kind in (I8, I16, I32))
-_SUMS = _SHORTS if PAIRED else _INTS
-_sums = Registers("sums", ir.ArrayType(_SUMS, ROWS * _VECTORS))
+OUTPUTS = REGISTER_BITS // 32  # in one register
+VECTORS = PANEL // OUTPUTS
+BYTES, _SHORTS, INTS = (ir.VectorType(kind, REGISTER_BITS // kind.width) for kind in (I8, I16, I32))
+_SUMS = _SHORTS if PAIRED else INTS
+byte_sums = Registers("sums", ir.ArrayType(_SUMS, ROWS * VECTORS))
 
 
 def _dot(builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, activations: ir.Value) -> ir.Value:
@@ -69,27 +69,27 @@ def _dot(builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, activations: 
         name = "avx512.pmaddubs.w.512" if REGISTER_BITS == 512 else "avx2.pmadd.ub.sw"
         return builder.add(sums, call(builder, f"llvm.x86.{name}", _SHORTS, weights, activations))
     if BYTE_PRODUCT == "vnni":
-        return call(builder, f"llvm.x86.avx512.vpdpbusd.{REGISTER_BITS}", _INTS, sums, weights, activations)
+        return call(builder, f"llvm.x86.avx512.vpdpbusd.{REGISTER_BITS}", INTS, sums, weights, activations)
     if BYTE_PRODUCT == "sdot":
-        return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", _INTS, sums, weights, activations)
-    wide = ir.VectorType(I32, _BYTES.count)
+        return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", INTS, sums, weights, activations)
+    wide = ir.VectorType(I32, BYTES.count)
     products = builder.mul(builder.sext(weights, wide), builder.sext(activations, wide))
     for byte in range(4):
-        sums = builder.add(sums, pick(builder, products, range(byte, _BYTES.count, 4)))
+        sums = builder.add(sums, pick(builder, products, range(byte, BYTES.count, 4)))
     return sums
 
 
-def _widen(builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
+def as_ints(builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
     if not PAIRED:
         return sums
     name = "avx512.pmaddw.d.512" if REGISTER_BITS == 512 else "avx2.pmadd.wd"
-    return call(builder, f"llvm.x86.{name}", _INTS, sums, _SHORTS([1] * _SHORTS.count))
+    return call(builder, f"llvm.x86.{name}", INTS, sums, _SHORTS([1] * _SHORTS.count))
 
 
-@instruction(_sums(int_pointer))
-def _begin(builder: ir.IRBuilder, starts: ir.Value) -> ir.Value:
-    rows = [builder.bitcast(spread(builder, read(builder, starts, I32, row), _OUTPUTS), _SUMS) for row in range(ROWS)]
-    return cgutils.pack_array(builder, [row for row in rows for _ in range(_VECTORS)])
+@instruction(byte_sums(int_pointer))
+def begin(builder: ir.IRBuilder, starts: ir.Value) -> ir.Value:
+    rows = [builder.bitcast(spread(builder, read(builder, starts, I32, row), OUTPUTS), _SUMS) for row in range(ROWS)]
+    return cgutils.pack_array(builder, [row for row in rows for _ in range(VECTORS)])
 
 
 def _in_order(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
@@ -100,34 +100,64 @@ def _in_order(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], side_effect=True)
 
 
-def _byte_product(height: int) -> Callable[..., None]:
-    """`add_byte_product` for the first `height` rows of a tile."""
+def add_columns(
+    builder: ir.IRBuilder, sums: ir.Value, activations: ir.Value, columns: list[ir.Value], height: int
+) -> ir.Value:
+    """One group of each row, times one group of each of the panel's outputs."""
+    for row in range(height):
+        group = builder.bitcast(spread(builder, read(builder, activations, I32, row * RUN), OUTPUTS), BYTES)
+        for index, column in enumerate(columns, row * VECTORS):
+            added = _dot(builder, builder.extract_value(sums, index), column, group)
+            sums = builder.insert_value(sums, _in_order(builder, added), index)
+    return sums
 
-    @instruction(_sums(_sums, byte_pointer, byte_pointer))
+
+def for_any_height(version_for: Callable[[int], Callable[..., None]]) -> Callable[..., None]:
+    """Takes a height and then the arguments, and runs the lowest version that is high enough."""
+
+    def named(function: Callable[..., None], suffix: object) -> Callable[..., None]:
+        function.__qualname__ = f"{version_for.__name__}_{suffix}"  # compiled code goes by name
+        return inline(function)
+
+    one_row, third, two_thirds, whole = (named(version_for(height), height) for height in HEIGHTS)
+
+    def choose(height: int, arguments: tuple[Any, ...]) -> None:
+        if height > HEIGHTS[2]:
+            whole(*arguments)
+        elif height > HEIGHTS[1]:
+            two_thirds(*arguments)
+        elif height > HEIGHTS[0]:
+            third(*arguments)
+        else:
+            one_row(*arguments)
+
+    return named(choose, "any")
+
+
+@for_any_height
+def add_byte_product(height: int) -> Callable[..., None]:
+    """totals[height, PANEL] += activations weights'."""
+
+    @instruction(byte_sums(byte_sums, byte_pointer, byte_pointer))
     def add_group(builder: ir.IRBuilder, sums: ir.Value, activations: ir.Value, weights: ir.Value) -> ir.Value:
-        columns = [read(builder, weights, _BYTES, vector * _BYTES.count) for vector in range(_VECTORS)]
-        for row in range(height):
-            group = builder.bitcast(spread(builder, read(builder, activations, I32, row * RUN), _OUTPUTS), _BYTES)
-            for index, column in enumerate(columns, row * _VECTORS):
-                added = _dot(builder, builder.extract_value(sums, index), column, group)
-                sums = builder.insert_value(sums, _in_order(builder, added), index)
-        return sums
+        columns = [read(builder, weights, BYTES, vector * BYTES.count) for vector in range(VECTORS)]
+        return add_columns(builder, sums, activations, columns, height)
 
-    @instruction(types.void(int_pointer, _sums))
+    @instruction(types.void(int_pointer, byte_sums))
     def settle(builder: ir.IRBuilder, totals: ir.Value, sums: ir.Value) -> None:
-        for index in range(height * _VECTORS):
-            before = read(builder, totals, _INTS, index * _OUTPUTS)
-            after = builder.add(before, _widen(builder, builder.extract_value(sums, index)))
-            write(builder, totals, after, index * _OUTPUTS)
+        for index in range(height * VECTORS):
+            before = read(builder, totals, INTS, index * OUTPUTS)
+            after = builder.add(before, as_ints(builder, builder.extract_value(sums, index)))
+            write(builder, totals, after, index * OUTPUTS)
 
     def add_product(
         totals: Pointer, activations: Pointer, starts: Pointer, weights: Pointer, runs: int, prefetching: Prefetching
     ) -> None:
         ahead, pace, apart = prefetching
-        sums = _begin(starts)
+        sums = begin(starts)
         for run in range(runs):
             if PAIRED:
-                sums = _begin(starts + run * ROWS)
+                sums = begin(starts + run * ROWS)
             x, w = activations + run * ROWS * RUN, weights + run * PANEL * RUN
             for step in range(GROUPS // STREAMS):
                 for stream in range(STREAMS):
@@ -139,27 +169,7 @@ def _byte_product(height: int) -> Callable[..., None]:
         if not PAIRED:
             settle(totals, sums)
 
-    add_product.__qualname__ += str(height)  # compiled code goes by name
-    return inline(add_product)
-
-
-_one_row, _third, _two_thirds, _whole = map(_byte_product, HEIGHTS)
-
-
-@inline
-def add_byte_product(
-    height: int, totals: Pointer, activations: Pointer, starts: Pointer, weights: Pointer,
-    runs: int, prefetching: Prefetching,
-) -> None:  # fmt: skip
-    """totals[height, PANEL] += activations weights'."""
-    if height > HEIGHTS[2]:
-        _whole(totals, activations, starts, weights, runs, prefetching)
-    elif height > HEIGHTS[1]:
-        _two_thirds(totals, activations, starts, weights, runs, prefetching)
-    elif height > HEIGHTS[0]:
-        _third(totals, activations, starts, weights, runs, prefetching)
-    else:
-        _one_row(totals, activations, starts, weights, runs, prefetching)
+    return add_product
 
 
 @instruction(tile(tile, int_pointer, float_pointer, floats))

@@ -20,7 +20,7 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload
 
 from homespun.ops.cpu.processor import FEATURES
 
@@ -44,6 +44,15 @@ def inline(function: Callable[..., Any]) -> Callable[..., Any]:
 def routine(function: Callable[..., Any]) -> Callable[..., Any]:
     """A loop that kernels call."""
     return numba.njit(**_INNER)(function)
+
+
+def generic(declaration: Callable[..., Any]) -> Any:
+    """Like `functools.singledispatch`, for kernels: the named tuple that comes first chooses what is pasted in."""
+    versions: dict[type, Callable[..., Any]] = {}
+    choose = functools.wraps(declaration)(lambda first, *_: versions[first.instance_class])
+    overload(declaration, strict=False, jit_options={"forceinline": True, **_INNER})(choose)
+    declaration.register = lambda kind: functools.partial(versions.setdefault, kind)  # type: ignore[attr-defined]
+    return declaration
 
 
 def instruction(*signatures: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -80,10 +89,20 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
     return launch
 
 
+def in_turn(action: Callable[[], None]) -> None:
+    """Does it now or, in a recording, whenever the tape comes to this point."""
+    if tape := _recording.get():
+        tape.end_stretch()
+        tape.steps.append(action)
+    else:
+        action()
+
+
 class Tape:
     """Kernel calls that were recorded and not run. To give them new input, change their arrays in place."""
 
     def __init__(self) -> None:
+        self.steps: list[Callable[[], None]] = []
         self._calls: list[np.ndarray] = []
         self._arguments: list[Any] = []  # the calls point into these
 
@@ -94,15 +113,20 @@ class Tape:
             yield
         finally:
             _recording.reset(token)
-        self._joined, self._threads = np.concatenate(self._calls), torch.get_num_threads()
-        self._calls.clear()
+        self.end_stretch()
 
     def add(self, call: np.ndarray, arguments: tuple[Any, ...]) -> None:
         self._calls.append(call)
         self._arguments.append(arguments)
 
+    def end_stretch(self) -> None:
+        if self._calls:
+            self.steps.append(functools.partial(_play, np.concatenate(self._calls), torch.get_num_threads()))
+            self._calls.clear()
+
     def play(self) -> None:
-        _play(self._joined, self._threads)
+        for step in self.steps:
+            step()
 
 
 @inline

@@ -24,15 +24,16 @@ def linear_fits(linear: Linear) -> bool:
 
 class CpuOps(Ops):
     def project(
-        self, x: Tensor, linear: Linear, first: Norm | Nonlinearity | None = None, onto: Tensor | None = None
-    ) -> Tensor:
+        self, x: Tensor, linear: Linear, first: Norm | Nonlinearity | None = None, onto: Tensor | None = None,
+        unread: bool = False,
+    ) -> Tensor:  # fmt: skip
         lora = linear.lora
         if not (len(x) and linear_fits(linear)):
             return super().project(x, linear, first, onto)
         if isinstance(first, Norm) and first.weight.requires_grad:
             x, first = self.norm(x, first), None
         parameters = lora and lora.down, lora and lora.up, linear.weight.master(), linear.bias
-        return Project.apply(x, onto, *parameters, linear, first)
+        return Project.apply(x, onto, *parameters, linear, first, unread)
 
     def attend(
         self,

@@ -5,7 +5,8 @@ from functools import cache
 
 import torch
 
-from homespun.ops.cpu.int8 import Calibration, Int8Weight
+from homespun.ops.cpu.int8 import Int8Weight
+from homespun.ops.cpu.int8_matrix import Calibration
 from homespun.ops.cpu.processor import NATIVE_BF16
 from homespun.ops.layers import FloatWeight, Weight
 

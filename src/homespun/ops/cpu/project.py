@@ -64,9 +64,7 @@ def _blocks(spans: tuple[tuple[int, int], ...], depth: int) -> np.ndarray:
 def _product(weight: Weight, back: bool, x: np.ndarray, stage: Stage, thin: Thin, extras: Extras) -> np.ndarray:
     """Sweeps x, then multiplies it by the weight, one way or the other, and adds `extras`."""
     if isinstance(weight, Int8Weight):
-        matrix = weight.back if back else weight.ahead
-        assert matrix is not None
-        return matrix.multiply(sweep(x, stage, matrix.conditioning, thin), empty(len(x), matrix.outputs), extras)
+        return weight.product(back, x, stage, thin, extras)
     sweep(x, stage, thin=thin)
     product = weight.backward(torch.from_numpy(x)) if back else weight(torch.from_numpy(x))
     y = torch.from_numpy(empty(*product.shape)).copy_(product)  # it may be kept for long, so not on the heap
@@ -92,7 +90,7 @@ class Project(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, onto: Tensor | None, down: Tensor, up: Tensor, matrix: Tensor | None, bias: Tensor | None,
-        linear: Linear, first: Norm | Nonlinearity | None,
+        linear: Linear, first: Norm | Nonlinearity | None, unread: bool,
     ) -> Tensor:  # fmt: skip
         weight, lora = linear.weight, linear.lora
         z = rows = as_array(x)
@@ -116,6 +114,9 @@ class Project(torch.autograd.Function):
                 stage, thin = NO_STAGE, NO_THIN
         ctx.parts = weight, lora, first
         ctx.save_for_backward(kept, narrowed, mask)
+        if unread:
+            sweep(z, stage, thin=thin)
+            return torch.from_numpy(empty(len(rows), weight.shape[0]))
         return torch.from_numpy(_product(weight, False, z, stage, thin, extras))
 
     @staticmethod
@@ -163,4 +164,4 @@ class Project(torch.autograd.Function):
         if ctx.needs_input_grad[4]:
             d_matrix = torch.mm(dy.T, torch.from_numpy(z), out=torch.from_numpy(empty(*weight.shape)))
         d_bias = dy.sum(dim=0) if ctx.needs_input_grad[5] else None
-        return torch.from_numpy(dx) if wants_dx else None, d_onto, d_down, d_up, d_matrix, d_bias, None, None
+        return torch.from_numpy(dx) if wants_dx else None, d_onto, d_down, d_up, d_matrix, d_bias, None, None, None

@@ -47,7 +47,7 @@ from homespun.ops.cpu.simd import (
 SLAB = 4096  # the most channels under one scale; a block of such rows still fits in the level 2 cache
 _SIGNS = np.array([[-1 if i & bit else 1 for i in range(LANES)] for bit in (1, 2, 4, 8)], np.float32)
 # Rounding can lengthen each value by a half.
-_LANE_LIMIT = LANE_NORM - 0.5 * math.sqrt(RUN / 2)
+LANE_LIMIT = LANE_NORM - 0.5 * math.sqrt(RUN / 2)
 _PAIR_LIMIT = PAIR_SUM - 1
 _slab_room = stack_room(float_pointer, SLAB)
 
@@ -88,7 +88,7 @@ def _store_groups(builder: ir.IRBuilder, first: ir.Value, stride: ir.Value, vect
 
 
 @instruction(types.void(byte_pointer, floats))
-def _store_low_bytes(builder: ir.IRBuilder, pointer: ir.Value, rounded: ir.Value) -> None:
+def store_low_bytes(builder: ir.IRBuilder, pointer: ir.Value, rounded: ir.Value) -> None:
     write(builder, pointer, builder.trunc(builder.bitcast(rounded, INTEGERS), ir.VectorType(I8, LANES)))
 
 
@@ -98,11 +98,20 @@ def _lane(builder: ir.IRBuilder, vector: ir.Value, index: ir.Value) -> ir.Value:
 
 
 @inline
-def _lane_totals(vector: Floats) -> Floats:
+def lane_totals(vector: Floats) -> Floats:
     """Element 0 becomes the total of each group's first pair, and element 2 that of each second pair."""
     vector += swap8(vector)
     vector += swap4(vector)
     return vector + swap1(vector)
+
+
+@inline
+def start_for(values: Floats, offset: int) -> int:
+    """Where the sums of a product with these activations start, if the weights are stored plus `offset`."""
+    if PAIRED:
+        lanes = lane_totals(values) * -offset
+        return (int(_lane(lanes, 0)) & 0xFFFF) | (int(_lane(lanes, 2)) << 16)
+    return int(total(values)) * -offset
 
 
 @inline
@@ -147,9 +156,9 @@ def _step_size(rotated: Pointer, runs: int) -> float:
             squares += size * size
             peak = maximum(peak, size + swap1(size) if PAIRED else size)
         if PAIRED:
-            longest = maximum(longest, _lane_totals(squares))
+            longest = maximum(longest, lane_totals(squares))
         everything += squares
-    step = max(largest(peak) / _PAIR_LIMIT, math.sqrt(largest(longest)) / _LANE_LIMIT, 1e-18)
+    step = max(largest(peak) / _PAIR_LIMIT, math.sqrt(largest(longest)) / LANE_LIMIT, 1e-18)
     return step + 0 * total(everything)  # not finite if the row is not, so that trouble stays visible
 
 
@@ -172,13 +181,12 @@ def quantize_row(x: Pointer, row: int, how: Conditioning, into: Quantized) -> No
         for run in range(runs):
             for k in range(0, RUN, LANES):
                 rounded = load(rotated + (run * RUN + k)) * per_step + ROUNDER
-                _store_low_bytes(values + (run * ROWS * RUN + k), rounded)
+                store_low_bytes(values + (run * ROWS * RUN + k), rounded)
                 sums += rounded - ROUNDER
             if PAIRED:
-                lanes = _lane_totals(sums) * -WEIGHT_OFFSET
-                starts[run * ROWS] = (int(_lane(lanes, 0)) & 0xFFFF) | (int(_lane(lanes, 2)) << 16)
+                starts[run * ROWS] = start_for(sums, WEIGHT_OFFSET)
                 sums = fill(0)
             else:
                 starts[run * ROWS] = 0  # all that is needed goes into the first
         if not PAIRED:
-            starts[0] = int(total(sums)) * -WEIGHT_OFFSET
+            starts[0] = start_for(sums, WEIGHT_OFFSET)

@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from homespun.ops.cpu.memory import NO_MATRIX, NO_VECTOR, as_array, as_stored, e
 from homespun.ops.cpu.ops import fits, linear_fits
 from homespun.ops.cpu.processor import HEIGHTS, LANES, NATIVE_FP16, ROWS
 from homespun.ops.cpu.project import Factor, lora_factors
-from homespun.ops.cpu.quantize import Quantized
 from homespun.ops.cpu.rescore import rescore
 from homespun.ops.cpu.simd import at, load, store
 from homespun.ops.cpu.sweep import NO_STAGE, NO_THIN, Thin, sweep
@@ -48,7 +47,7 @@ def most_rows(holder: Linear | Head) -> int:
     if isinstance(weight, FloatWeight):
         return MOST_ROWS if weight.matrix.dtype in readable and weight.matrix.is_contiguous() else 0
     can_rescore = isinstance(holder, Linear) or holder.table.matrix.dtype in readable
-    return sys.maxsize if isinstance(weight, Int8Weight) and can_rescore else 0
+    return sys.maxsize if isinstance(weight, Int8Weight) and weight.decoding and can_rescore else 0
 
 
 def rows_to_record(tokens: int) -> int:
@@ -64,7 +63,7 @@ class RecordedOps(Ops):
         self._factors = factors
         # All layers use the same few arrays, which therefore stay in the processor's cache.
         self._idle: defaultdict[tuple[int, ...], list[np.ndarray]] = defaultdict(list)
-        self._quantized: dict[tuple[int, ...], Quantized] = {}
+        self._quantized: dict[tuple[type, tuple[int, ...]], Any] = {}
         self._scratch: dict[int, np.ndarray] = {}
 
     def _room(self, *shape: int) -> Tensor:
@@ -92,8 +91,9 @@ class RecordedOps(Ops):
         return qkv
 
     def project(
-        self, x: Tensor, linear: Linear, first: Norm | Nonlinearity | None = None, onto: Tensor | None = None
-    ) -> Tensor:
+        self, x: Tensor, linear: Linear, first: Norm | Nonlinearity | None = None, onto: Tensor | None = None,
+        unread: bool = False,
+    ) -> Tensor:  # fmt: skip
         outputs, inputs = linear.weight.shape
         z, stage = (x, NO_STAGE) if first is None else (self._room(len(x), inputs), Stage.of(first, _array(x)))
         y, thin, extras = self._room(len(x), outputs), NO_THIN, Extras()
@@ -123,10 +123,10 @@ class RecordedOps(Ops):
             sweep(z, stage, thin=thin)
             multiply_floats(z, as_stored(weight.matrix), extras, out)
             return
-        assert isinstance(weight, Int8Weight)
-        if z.shape not in self._quantized:
-            self._quantized[z.shape] = Quantized.empty(*z.shape)
-        weight.ahead.multiply(sweep(z, stage, weight.ahead.conditioning, thin, self._quantized[z.shape]), out, extras)
+        assert isinstance(weight, Int8Weight) and weight.decoding
+        if (key := (type(weight.decoding), z.shape)) not in self._quantized:
+            self._quantized[key] = weight.decoding.room_for(z)
+        weight.decoding.multiply(z, stage, thin, extras, out, self._quantized[key])
 
     def attend(
         self, qkv: Tensor, shape: Attention, layout: Layout, rotation: Rotation | None, cache: LayerCache | None

@@ -224,6 +224,11 @@ def magnitude(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     return call(builder, "llvm.fabs.v16f32", FLOATS, vector)
 
 
+@instruction(floats(floats))
+def square_root(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    return call(builder, "llvm.sqrt.v16f32", FLOATS, vector)
+
+
 @instruction(types.float32(floats))
 def total(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
     return call(builder, "llvm.vector.reduce.fadd.v16f32", F32, F32(-0.0), vector, fastmath=["reassoc"])

@@ -1,0 +1,124 @@
+"""Keeps some layers' weights in a scratch file, and brings each into memory just before its turn."""
+
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from homespun.errors import RunError
+from homespun.ops.cpu.jit import in_turn
+from homespun.ops.cpu.memory import pages
+from homespun.ops.layers import Weight
+
+SLOTS = 2  # one layer is at work while the next is read
+
+
+class _Piece(NamedTuple):
+    offset: int
+    buffer: Tensor  # of bytes
+
+
+def spread(count: int, layers: int) -> list[int]:
+    """Evenly, so that the layers in memory give the disk time to read."""
+    return [(2 * turn + 1) * layers // (2 * count) for turn in range(count)]
+
+
+class Shelf:
+    """A shelved weight points into the buffers of a slot, which it shares with every second layer on the shelf.
+
+    No address ever changes, so recorded passes stay valid. The file has no name, and goes when the process does.
+    """
+
+    def __init__(self, layers: Sequence[nn.Module], count: int, folder: Path) -> None:
+        self.layers, self.folder = spread(count, len(layers)), folder
+        self._pieces: dict[int, dict[str, list[_Piece]]] = {layer: {} for layer in self.layers}
+        self._buffers = weakref.WeakValueDictionary[tuple[Any, ...], Tensor]()
+        self._offsets: dict[tuple[Any, ...], int] = {}
+        self._size = 0
+        self._slots: dict[int, tuple[int, Future[None]]] = {}  # the layer that each holds, once it has been read
+        self._reader = ThreadPoolExecutor(1, "homespun-shelf")
+        self._hooks = []
+        for turn, layer in enumerate(self.layers):
+            self._hooks.append(layers[layer].register_forward_pre_hook(partial(self._before_forward, turn)))
+            self._hooks.append(layers[layer].register_forward_hook(partial(self._after_forward, turn)))
+        if count:
+            with self._explained():
+                folder.mkdir(parents=True, exist_ok=True)
+                self._file: IO[bytes] = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+
+    def unhook(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def put(self, layer: int, name: str, weight: Weight) -> None:
+        """If the layer belongs here, the weight moves to the file, in place of any earlier one of that name."""
+        if layer not in self._pieces:
+            return
+        pieces, slot = list[_Piece](), self.layers.index(layer) % SLOTS
+
+        def move(tensor: Tensor) -> Tensor:
+            role = name, len(pieces), tensor.nbytes
+            if (buffer := self._buffers.get((slot, role))) is None:
+                buffer = self._buffers[slot, role] = torch.frombuffer(pages(tensor.nbytes), dtype=torch.uint8)
+            if (layer, role) not in self._offsets:
+                self._offsets[layer, role], self._size = self._size, self._size + tensor.nbytes
+            pieces.append(_Piece(self._offsets[layer, role], buffer))
+            whole = _Piece(pieces[-1].offset, tensor.contiguous().view(-1).view(torch.uint8))
+            self._reader.submit(self._transfer, self._file.write, [whole]).result()
+            return buffer.view(tensor.dtype).view(tensor.shape)
+
+        self._slots.pop(slot, None)
+        weight.move(move)
+        self._pieces[layer][name] = pieces
+
+    def fetch(self, layer: int) -> None:
+        """For using a layer's weights other than by running it."""
+        if layer in self._pieces:
+            self._request(self.layers.index(layer)).result()
+
+    def _before_forward(self, turn: int, *_: object) -> None:
+        in_turn(partial(self._enter, turn, (turn + 1) % len(self.layers)))
+
+    def _after_forward(self, turn: int, _: object, __: object, output: tuple[Tensor, object]) -> None:
+        if output[0].requires_grad:
+            output[0].register_hook(lambda _: self._enter(turn, max(0, turn - 1)))
+
+    def _enter(self, turn: int, upcoming: int) -> None:
+        reading = self._request(turn)
+        if upcoming % SLOTS != turn % SLOTS:
+            self._request(upcoming)
+        reading.result()
+
+    def _request(self, turn: int) -> Future[None]:
+        layer, slot = self.layers[turn], turn % SLOTS
+        if slot not in self._slots or self._slots[slot][0] != layer:
+            pieces = [piece for own in self._pieces[layer].values() for piece in own]
+            self._slots[slot] = layer, self._reader.submit(self._transfer, self._file.readinto, pieces)  # type: ignore[attr-defined]
+        return self._slots[slot][1]
+
+    def _transfer(self, read_or_write: Any, pieces: list[_Piece]) -> None:
+        with self._explained():
+            for offset, buffer in sorted(pieces, key=lambda piece: piece.offset):
+                self._file.seek(offset)
+                rest = buffer.numpy().data
+                while rest:
+                    if not (count := read_or_write(rest)):
+                        raise OSError("it ends too early")
+                    rest = rest[count:]
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"Cannot keep layers in {self.folder}: {error.strerror or error}. Choose another --scratch."
+            ) from error
