@@ -144,7 +144,7 @@ class AutoPrecision:
         room = self.fitting.fit(self.weights.arithmetic or Arithmetic("int8")).room
         self.optimizer.cleared_gradients()
         for batch in track(batches, "Checking precision", self.callbacks):
-            self.network.loss(batch, room.share_to_recompute(2 * len(batch.ids))).backward()  # fp32 keeps twice as much
+            self.network.loss(batch, room.share_to_recompute(4 * len(batch.ids))).backward()  # fp32 takes far more
         return torch.cat([cast(Tensor, parameter.grad).flatten() for parameter in parameters])
 
 
