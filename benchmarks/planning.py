@@ -33,8 +33,8 @@ def main(corpora, *cases):
         with tempfile.TemporaryDirectory() as out:
             planned, measured = homespun("plan", *given), homespun("train", *given, "--out", out)
         figures = (
-            f"{planned[key]:,.{digits}f} for {measured[key]:,.{digits}f} {unit} ({planned[key] / measured[key] - 1:+.0%})"
-            for key, unit, digits in (("peak_memory_mb", "MB", 0), ("seconds", "s", 1))
+            f"{planned[key]:,.1f} for {measured[key]:,.1f} {unit} ({planned[key] / measured[key] - 1:+.0%})"
+            for key, unit in (("peak_memory_mb", "MB"), ("seconds", "s"))
         )
         print(f"{case:<12}", *figures, sep="  ", flush=True)
 

@@ -23,6 +23,7 @@ app = App(name="homespun", help=homespun.__doc__, help_format="plaintext", resul
 
 Model = Annotated[str, Parameter(help="A hub name, a model folder, or a folder that train wrote.")]
 Data = Annotated[str, Parameter(help="Files, folders or hub data sets.", required=True)]
+AnyData = Annotated[str, Parameter(help="Files, folders or hub data sets.")]
 Quiet = Annotated[
     bool,
     Parameter(help="Show no progress, only warnings and errors.", negative=(), group=MAIN, show_default=False),
@@ -73,7 +74,7 @@ def data(
 @app.command(sort_key=2.5)
 @with_flags(settings.TrainSettings)
 def plan(
-    model: Model, /, *data: Annotated[str, Parameter(help="Files, folders or hub data sets.")],
+    model: Model, /, *data: AnyData,
     out: Annotated[Path | None, Parameter(show=False)] = None,  # so that a train command can be planned as it is
     config: Config = None, quiet: Quiet = False, json: Json = False, **flags: Any,
 ) -> None:  # fmt: skip
@@ -86,11 +87,11 @@ def plan(
 
 @app.command(name="eval", sort_key=3)
 @with_flags(settings.EvalSettings)
-def evaluate(model: Model, /, *data: Data, quiet: Quiet = False, json: Json = False, **flags: Any) -> None:
+def evaluate(model: Model, /, *data: AnyData, quiet: Quiet = False, json: Json = False, **flags: Any) -> None:
     """Score a model on data, beside its base."""
     chosen = settings.EvalSettings.of(flags)
     with display.Display(quiet) as shown:
-        result = homespun.evaluate(model, data, chosen, callbacks=shown)
+        result = homespun.evaluate(model, data or None, chosen, callbacks=shown)
     _report(result, json, display.show_evaluation)
 
 

@@ -135,6 +135,10 @@ def show_plan(result: "Plan") -> None:
 
 
 def show_evaluation(result: "Evaluation") -> None:
+    if result.passkey and result.passkey_by_depth:
+        console().print(_heat_map(result.passkey, result.passkey_by_depth))
+    if result.loss is None:
+        return
     scored = {"Base": result.base, "Tuned": result} if result.base else {"Model": result}
     table = Table("", *scored, box=None, pad_edge=False)
     for name, form in (("loss", ".4f"), ("perplexity", ",.2f"), ("exact_match", ".1%")):
@@ -143,7 +147,21 @@ def show_evaluation(result: "Evaluation") -> None:
                 name.replace("_", " ").capitalize(),
                 *(format(getattr(one, name), form) for one in scored.values()),
             )
+    for length in result.perplexity_by_length or ():
+        figures = ((one.perplexity_by_length or {}).get(length) for one in scored.values())
+        table.add_row(f"Perplexity at {length:,}", *(f"{figure:,.2f}" if figure else "" for figure in figures))
     console().print(table, f"{result.examples:,} examples, {result.target_tokens:,} target tokens.")
+
+
+def _heat_map(overall: dict[int, float], by_depth: dict[int, dict[float, float]]) -> Table:
+    def cell(share: float) -> Text:
+        return Text(f"{share:6.0%} ", f"black on rgb({round(240 - 130 * share)},{round(110 + 110 * share)},120)")
+
+    table = Table("Passkey at depth", *(f"{length:6,} " for length in overall), box=None, padding=0)
+    for depth in next(iter(by_depth.values())):
+        table.add_row(f"{depth:.0%}", *(cell(row[depth]) for row in by_depth.values()))
+    table.add_row("All", *map(cell, overall.values()))
+    return table
 
 
 def show_preview(result: "Preview") -> None:

@@ -31,13 +31,19 @@ def with_flags(settings: type[Settings], but: Collection[str] = ()) -> Callable[
             if name in signature.parameters or name in but:
                 continue
             default = () if field.default == {} else field.default
-            kind = str if name == "json_schema" else _flag_type(field.annotation)
+            kind = (
+                str
+                if name == "json_schema"
+                else tuple[str, ...]
+                if name in ("passkey", "context_lengths")
+                else _flag_type(field.annotation)
+            )
             kind = kind | None if default is None else kind
             about = Parameter(
                 name=[flag(name), "-n"] if name == "n" else flag(name),
                 help=field.description,
                 group=next((group for owner, group in _GROUPS.items() if name in owner.model_fields), MAIN),
-                negative=None if default is True or name == "recompute" else (),
+                negative=None if default is True or name in ("recompute", "blocks_on_disk") else (),
                 show_default=default not in (None, (), "") and default is not False,
                 consume_multiple=name in ("soft_ids", "ban_tokens"),
                 allow_leading_hyphen=name in ("stop", "ban", "choices"),

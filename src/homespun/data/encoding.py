@@ -22,8 +22,10 @@ Kind = TypeVar("Kind", bound=Sample)
 
 
 class Encoder:
-    def __init__(self, prompting: Prompting, settings: DataSettings, room: int, vocabulary: int) -> None:
-        """`room` is the most tokens that the model can take."""
+    def __init__(
+        self, prompting: Prompting, settings: DataSettings, room: int, vocabulary: int, joins: bool = False
+    ) -> None:
+        """`room` is the most tokens that the model can take. If it `joins` documents, they share windows."""
         if (settings.max_length or 2) > room:
             raise SettingsError(
                 f"--max-length {settings.max_length or 2} is more than the {room} tokens that the model has room for."
@@ -34,7 +36,7 @@ class Encoder:
         self.window = settings.max_length or min(room, DEFAULT_WINDOW)
         self.repair: Callable[[str], str] = import_extra("ftfy", "data").fix_text if settings.fix_text else str
         self.template = prompting.template
-        self.has_chats = False
+        self.has_chats, self.joins = False, joins
         self.empty = self.too_long = self.truncated = 0
         self._unfinished = np.empty(0, np.int32)  # of the document in hand
 
@@ -59,11 +61,13 @@ class Encoder:
                 yield from earlier
                 earlier = self._windows(batch, tokens)
             yield from earlier
+        if len(rest := self._unfinished):
+            yield from self._cut(rest, len(rest))
+            self._unfinished = rest[:0]
 
     def _windows(self, passages: list[Passage], tokens: Future[Iterator[np.ndarray]]) -> Iterator[Example]:
         """A long document is cut into windows, and nothing of it is lost."""
         opening, end = np.array(self.tokenizer.opening, np.int32), self.tokenizer.end
-        size = max(2, self.window - len(opening))
         for passage, ids in zip(passages, tokens.result(), strict=True):
             if not passage.goes_on:
                 if passage.closes and not passage.text.strip():
@@ -73,12 +77,20 @@ class Encoder:
             ids = np.concatenate([self._unfinished, ids])
             if passage.closes and (ids[-1:] != end).all():
                 ids = np.append(ids, np.int32(end))
-            stop = len(ids) if passage.closes else max(0, len(ids) - 2) // size * size
-            for start in range(0, stop, size):
-                alone = start == len(ids) - 1 and not len(opening)  # an end token needs something before it
-                window = np.concatenate([opening, ids[start - alone : start + size]])
-                yield from self._fitted(Example(window, np.ones(len(window), bool)))
+            stop = len(ids) if passage.closes and not self.joins else max(0, len(ids) - 2) // self._size * self._size
+            yield from self._cut(ids, stop)
             self._unfinished = ids[stop:]
+
+    @property
+    def _size(self) -> int:
+        return max(2, self.window - len(self.tokenizer.opening))
+
+    def _cut(self, ids: np.ndarray, stop: int) -> Iterator[Example]:
+        opening = np.array(self.tokenizer.opening, np.int32)
+        for start in range(0, stop, self._size):
+            alone = start == len(ids) - 1 and not len(opening)  # an end token needs something before it
+            window = np.concatenate([opening, ids[start - alone : start + self._size]])
+            yield from self._fitted(Example(window, np.ones(len(window), bool)))
 
     def _chats(self, chats: list[Chat]) -> Iterator[Example]:
         self.has_chats = True

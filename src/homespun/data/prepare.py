@@ -148,7 +148,7 @@ class _Job(NamedTuple):
                 key.update(hashlib.file_digest(file, "sha256").digest() + path.suffix.encode())
         tokenizer, template = encoder.tokenizer, encoder.template and encoder.template.source
         today = tokenizer.today if template and "strftime_now" in template else None
-        limits = today, encoder.length, encoder.window, encoder.vocabulary
+        limits = today, encoder.length, encoder.window, encoder.vocabulary, encoder.joins
         settings = DataSettings.of(self.reading.settings).model_dump()
         key.update(
             repr(

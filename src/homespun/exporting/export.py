@@ -8,7 +8,7 @@ from homespun.errors import RunError, SettingsError
 from homespun.exporting.gguf import read_back, require_writable, write_gguf
 from homespun.exporting.gguf_weights import context_length
 from homespun.exporting.modelfile import modelfile
-from homespun.exporting.trial import Trial, model_folder, require_free
+from homespun.exporting.trial import Trial, model_folder, require_free, require_plain_attention
 from homespun.formats import soft_prompts
 from homespun.formats.files import replacing, write_bytes
 from homespun.loading.blueprint import find_model
@@ -28,6 +28,7 @@ def export(
     if to == "gguf":
         require_free(out.with_name(f"{out.name}.Modelfile"))
     blueprint = find_model(model, settings, callbacks)
+    require_plain_attention(blueprint)
     if (is_whole := to in ("merged", "gguf")) == bool(blueprint.soft_length):
         needs = "a LoRA or a whole model; a soft prompt exports to kobold and mkultra" if is_whole else "a soft prompt"
         raise SettingsError(f"--to {to} needs {needs}.")

@@ -14,7 +14,7 @@ from homespun.callbacks import QUIET, Callbacks, track
 from homespun.data.packing import pack
 from homespun.data.samples import Example
 from homespun.errors import SettingsError
-from homespun.exporting.trial import model_folder, require_free
+from homespun.exporting.trial import model_folder, require_free, require_plain_attention
 from homespun.formats.bit_packing import pack as pack_bits
 from homespun.formats.coded import Coded
 from homespun.formats.quantized import Gptq
@@ -42,6 +42,7 @@ def quantize(
     require_free(out, may_be_empty=True)
     loading = ModelSettings.of(settings, {"bits": None})
     blueprint = find_model(model, loading, callbacks)
+    require_plain_attention(blueprint)
     group_size = _group_size(blueprint, settings)
     batches = [pack([example]) for example in _calibration(blueprint, settings, callbacks)]
     opened = Model(blueprint, loading, callbacks)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from homespun.callbacks import QUIET, Callbacks
 from homespun.errors import RunError, SettingsError
-from homespun.loading.blueprint import find_model
+from homespun.loading.blueprint import Blueprint, find_model
 from homespun.loading.model import Model
 from homespun.loading.precision import mean_divergence
 from homespun.settings import ModelSettings
@@ -39,6 +39,13 @@ class Trial:
 
     def _logprobs(self, model: Model) -> Tensor:
         return model.logits(self._ids).log_softmax(dim=1)
+
+
+def require_plain_attention(blueprint: Blueprint) -> None:
+    if blueprint.landmarks:
+        raise SettingsError(
+            "This model was trained with landmarks. Other tools would run it without them, and give wrong answers."
+        )
 
 
 def require_free(out: Path, may_be_empty: bool = False) -> None:

@@ -174,7 +174,9 @@ class Engine:
                 block.tokens[lane.known : lane.known + len(lane.guesses)] = lane.guesses
             count = lane.unread + len(lane.guesses)
             if rows + count > 1.1 * ROWS_AT_ONCE:  # a small rest may as well come along
-                count = ROWS_AT_ONCE - rows
+                count = min(
+                    count, ROWS_AT_ONCE - rows + (rows - ROWS_AT_ONCE - block.length) % self._slots.cache.stride
+                )
             ids.append(block.tokens[block.length : block.length + count])
             segments.append(block.segment(rows, count))
             scored += range(rows + lane.unread - 1, rows + count)

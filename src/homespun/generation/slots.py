@@ -8,7 +8,7 @@ import numpy as np
 from homespun.data.packing import common_length
 from homespun.machine import free_memory
 from homespun.model.network import Network
-from homespun.ops.layout import GROUP, Segment, whole_groups
+from homespun.ops.layout import Segment
 
 FIRST_SLOTS = 4096
 IDLE_BLOCKS, IDLE_SLOTS = 48, 8192  # kept for later prompts, besides the one that ended last
@@ -57,18 +57,19 @@ class Slots:
         """A block for `tokens` and `spare` more, which holds what is known of them. None if there is no room yet."""
         source, known = self.best_match(tokens, adapter)
         root = source and (source.root or source)
-        shared = min(known, source.shared if source and source.root else known) // GROUP * GROUP
+        shared = min(known, source.shared if source and source.root else known)
+        shared -= shared % self.cache.granule
         if source and not source.busy and source.length - known <= LOST_IN_TAKING and not self._children(source):
             self._blocks.remove(source)
         if root not in self._blocks or shared < max(LEAST_SHARED, len(tokens) - shared):
             shared = 0
-        size = whole_groups(len(tokens) + spare - shared)
+        size = self.cache.whole(len(tokens) + spare - shared)
         if (start := self._find_room(size, root)) is None:
             if any(block.busy for block in self._blocks):
                 return None
             self._blocks.clear()
             source, known, shared, start = None, 0, 0, 0
-            size = whole_groups(len(tokens) + spare)
+            size = self.cache.whole(len(tokens) + spare)
             self._grow(size)
 
         # The source's own slots go first, since the new block may lie on them.
@@ -84,7 +85,7 @@ class Slots:
     def release(self, block: Block, keep: bool = True) -> None:
         self.cache.forget(block.start)
         self._blocks.remove(block)
-        block.busy, block.size = False, whole_groups(block.length - block.shared)
+        block.busy, block.size = False, self.cache.whole(block.length - block.shared)
         if (keep and self._reuses and block.size) or self._children(block):
             self._blocks.append(block)
         while sum(idle := [one.size for one in self._blocks if not one.busy and one is not block]) > IDLE_SLOTS or (
@@ -120,5 +121,5 @@ class Slots:
 
     def _grow(self, needed: int) -> None:
         if needed > self._size:
-            self._size = whole_groups(max(needed, min(self._most, max(FIRST_SLOTS, 2 * needed))))
+            self._size = self.cache.whole(max(needed, min(self._most, max(FIRST_SLOTS, 2 * needed))))
             self.cache.resize(self._size, self._used)

@@ -12,12 +12,15 @@ from homespun.formats.adapter import Adapter
 from homespun.formats.coded import NF4_GRID, Grid
 from homespun.formats.files import parse, read_json
 from homespun.formats.hub import Source
+from homespun.formats.landmarks import AUTHORS_TYPE, Landmarks
 from homespun.formats.quantized import scheme_of
 from homespun.formats.record import Record
 from homespun.formats.soft_prompts import read_soft_prompt
+from homespun.loading.landmarks import require_suitable, retrieval_for
 from homespun.model.families import FAMILIES
 from homespun.model.families.base import Family
 from homespun.model.footprint import Footprint
+from homespun.model.network import UNLIMITED
 from homespun.settings import HubSettings, ModelSettings, flag
 from homespun.text.prompting import Prompting
 from homespun.text.template import ChatTemplate
@@ -25,7 +28,6 @@ from homespun.text.tokenizer import Tokenizer
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
 _OWN_DECODER_ONLY = ("memory", "layers", "recompute")
-UNLIMITED = 2**20  # the context length of a model whose config states none
 
 
 @dataclass
@@ -39,6 +41,8 @@ class Blueprint:
     own_base: bool = False  # the adapter named the base itself
     scratch: tempfile.TemporaryDirectory[str] | None = None  # holds a new model's weights
     rounded: bool = False  # to NF4, as it is loaded
+    landmarks: Landmarks | None = None
+    base_landmarks: Landmarks | None = None  # those that it has without its adapter, and before training
     family: Family | None = field(init=False, default=None)
     why_foreign: str = field(init=False, default="")
 
@@ -69,7 +73,7 @@ class Blueprint:
     @property
     def context_length(self) -> int:
         if self.family:
-            return self.family.spec().context_length
+            return UNLIMITED if self.landmarks else self.family.spec().context_length
         config = self.config.get("text_config") or self.config
         return next(
             (config[key] for key in _LENGTH_KEYS if isinstance(config.get(key), int) and config[key] > 0),
@@ -82,8 +86,9 @@ class Blueprint:
 
     @property
     def vocabulary(self) -> int:
-        """With room for every token that the tokenizer has."""
-        return max(self.stored_vocabulary, len(self.prompting.tokenizer))
+        """With room for every token that the tokenizer has, and the landmark."""
+        landmark = self.landmarks.token + 1 if self.landmarks else 0
+        return max(self.stored_vocabulary, len(self.prompting.tokenizer), landmark)
 
     @property
     def soft_length(self) -> int:
@@ -132,6 +137,14 @@ def blueprint_of(base: Source, settings: ModelSettings) -> Blueprint:
     blueprint = Blueprint(base, config, overrides, prompting, adapter, record, own_base, rounded=is_float and bits == 4)
     if not blueprint.family and (asked := [name for name in _OWN_DECODER_ONLY if getattr(settings, name, None)]):
         raise SettingsError(f"{flag(asked[0])} needs our own decoder, and this model runs through Transformers.")
+    blueprint.base_landmarks = Landmarks.read(base.folder, config)
+    blueprint.landmarks = landmarks = Landmarks.read(folders[-1], {}) or blueprint.base_landmarks
+    if landmarks:
+        require_suitable(blueprint.family and blueprint.family.spec(), landmarks)
+        if landmarks.token > max(blueprint.stored_vocabulary, len(prompting.tokenizer)):
+            raise ModelError(f"The landmark token of {name}, {landmarks.token}, is beyond its vocabulary.")
+    if not getattr(settings, "landmarks", None):
+        retrieval_for(blueprint.landmarks, settings)
     return blueprint
 
 
@@ -194,7 +207,8 @@ def _read_config(folder: Path, record: Record | None) -> dict[str, Any]:
     if not (folder / "config.json").exists():
         reason = "its training has not saved any weights yet" if record else "it has no config.json"
         raise ModelError(f"{folder} is not a model: {reason}.")
-    return read_json(folder / "config.json")
+    config = read_json(folder / "config.json")
+    return config | {"model_type": "llama"} if config.get("model_type") == AUTHORS_TYPE else config
 
 
 def _read_adapter(source: Source) -> Adapter:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
@@ -18,14 +18,17 @@ from homespun.formats.files import read_json, write_json
 from homespun.formats.peft import write_peft
 from homespun.formats.quantized import scheme_of
 from homespun.loading.blueprint import Blueprint, blueprint_of, find_model
+from homespun.loading.landmarks import NO_RETRIEVAL, retrieval_for
 from homespun.loading.placement import Budget, on_disk_for_inference, scratch_folder, show_placement
 from homespun.loading.precision import use_for_inference
 from homespun.methods.adapting import Outfit, attach, extract, is_adapted, wearing, without_adapter
+from homespun.model.block_cache import Keeping
 from homespun.model.build import Reader
 from homespun.model.native import NativeNetwork
 from homespun.model.network import Network
 from homespun.model.weights import FLOAT_TYPES, Arithmetic
 from homespun.ops.cpu.ops import CpuOps
+from homespun.ops.landmarks import Retrieval
 from homespun.settings import FloatType, ModelSettings
 from homespun.text.prompting import Prompt
 from homespun.text.template import Tools
@@ -51,6 +54,11 @@ class Model:
         self.module.budget = settings.memory
         if blueprint.rounded and isinstance(self.module, NativeNetwork) and not self.module.weights.grid:
             self.module.weights.round_to_nf4()  # after the fingerprint, since it is the same base
+        if blueprint.landmarks and isinstance(self.module, NativeNetwork):
+            retrieval = cast(Retrieval, retrieval_for(blueprint.landmarks, settings))
+            keeping = Keeping(settings.blocks_on_disk, scratch_folder(settings), settings.memory)
+            self.module.use_landmarks(blueprint.landmarks, retrieval, keeping)
+            self.module.base_landmarks = blueprint.base_landmarks
         self.outfit: Outfit | None = None  # of a guest; the first model's adapter stays on the network
         self._soft_length: int | None = None  # known from the time that guests may have another prompt on
         self._adapt(blueprint, callbacks)
@@ -59,17 +67,19 @@ class Model:
         self.blueprint, self.prompting = blueprint, blueprint.prompting
         self._check_base(callbacks)
         self._stated_ends = self._read_ends()
-        if len(self.tokenizer) > self.module.vocabulary:
-            self.module.grow(len(self.tokenizer))
+        if blueprint.vocabulary > self.module.vocabulary:
+            self.module.grow(blueprint.vocabulary)
         if blueprint.adapter:
             attach(self.module, blueprint.adapter)
 
     def with_adapter(self, adapter: str | Path | None, *, callbacks: Callbacks = QUIET) -> "Model":
         """Another model on the same weights, with this adapter, or none, in place of this one's."""
-        own = {"adapter": adapter, "override": self.blueprint.overrides}
+        own = {"adapter": adapter, "override": self.blueprint.overrides} | NO_RETRIEVAL
         blueprint = blueprint_of(self.blueprint.base, ModelSettings.of(self.settings, own))
         if blueprint.config != self.blueprint.config:
             raise ModelError(f"{adapter} was trained with --override, so it cannot share this model's weights.")
+        if blueprint.landmarks != self.blueprint.landmarks:
+            raise ModelError(f"{adapter or 'The base'} has other landmarks, or none, so it must be loaded by itself.")
         guest = self.bare()
         with guest.active():
             guest._adapt(blueprint, callbacks)
@@ -142,6 +152,8 @@ class Model:
         (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
         with self.active():
             self.save_tokenizer(folder, with_stops=not is_adapted(self.module))
+            if self.module.landmarks:
+                self.module.landmarks.write(folder)
             if is_adapted(self.module):
                 adapter = extract(self.module)
                 adapter.base, adapter.revision = self.blueprint.base.name, self.blueprint.base.revision
@@ -229,15 +241,21 @@ def loaded(
 
 def base_of(model: Model, settings: ModelSettings, callbacks: Callbacks) -> Model | None:
     """The model as it was before it was tuned, if it was."""
+    record, has_own_landmarks = model.blueprint.record, model.blueprint.landmarks != model.blueprint.base_landmarks
     with model.active():
-        if is_adapted(model.module):
+        if is_adapted(model.module) and not has_own_landmarks:
             return model.bare()
-    record = model.blueprint.record
-    if not record or record.settings.get("method") != "full" or record.settings.get("from_scratch"):
+    if (
+        not record
+        or record.settings.get("from_scratch")
+        or not (has_own_landmarks or record.settings.get("method") == "full")
+    ):
         return None
     own = {"revision": record.base.revision, "override": record.base.overrides, "tokenizer": model.blueprint.base.name}
     try:
-        return load(record.base.name, ModelSettings.of(settings, own), callbacks=callbacks)
+        return load(
+            record.base.name, ModelSettings.of(settings, own, NO_RETRIEVAL, {"adapter": None}), callbacks=callbacks
+        )
     except ModelError as error:
         callbacks.on_warning(f"The base is left out. {error}")
         return None

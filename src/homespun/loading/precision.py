@@ -116,10 +116,10 @@ def _use_int8(
 
 
 def _divergence(network: NativeNetwork, check: Example) -> float:
+    ids = check.ids[:-1].tolist()
     with network.weights.exact(), torch.no_grad():
-        exact = network(pack([check]))[0].log_softmax(dim=1)
-    close = network.logits(check.ids[:-1].tolist()).log_softmax(dim=1)
-    return mean_divergence(close, exact)
+        exact = network.logits(ids) if network.landmarks else network(pack([check]))[0]
+    return mean_divergence(network.logits(ids).log_softmax(dim=1), exact.log_softmax(dim=1))
 
 
 def arithmetic_for(
@@ -135,7 +135,7 @@ def arithmetic_for(
     if not network.weights.arithmetic:
         network.weights.hold(Arithmetic(precision, network.weights.unfit_for_int8), backward, callbacks)
     callbacks.on_progress("Calibrating", 0, 1)
-    with torch.no_grad(), network.weights.calibrating(batch) as calibrations:
+    with torch.no_grad(), network.weights.calibrating(network.laid_out(batch)) as calibrations:
         network.loss(batch)
     callbacks.on_progress("Calibrating", 1, 1)
     return Arithmetic(precision, network.weights.unfit_for_int8, calibrations)

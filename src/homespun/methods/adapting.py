@@ -1,7 +1,7 @@
 """Puts an adapter on a network, reads it back, and sets it aside for a while."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,5 +80,11 @@ def wearing(network: Network, outfit: Outfit) -> Iterator[None]:
         network.guest = guest
 
 
-def without_adapter(network: Network) -> AbstractContextManager[None]:
-    return wearing(network, Outfit.bare(network))
+@contextmanager
+def without_adapter(network: Network) -> Iterator[None]:
+    landmarks, network.landmarks = network.landmarks, network.base_landmarks
+    try:
+        with wearing(network, Outfit.bare(network)):
+            yield
+    finally:
+        network.landmarks = landmarks

@@ -1,8 +1,9 @@
 """Our decoder's key/value cache, and the recorded passes that read and write it."""
 
 import itertools
+import mmap
 from collections.abc import Hashable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from homespun.ops.cpu.memory import pages
 from homespun.ops.cpu.ops import fits
 from homespun.ops.cpu.recorded import Factors, RecordedOps, most_rows, rows_to_record
 from homespun.ops.layers import LowRank
-from homespun.ops.layout import GROUP, LayerCache, Layout, Rotation, Segment
+from homespun.ops.layout import GROUP, Attention, LayerCache, Layout, Rotation, Segment
 
 KEPT_PASSES, KEPT_ROWS = 48, 1024
 KEPT_HEAD_ROWS = 24  # a larger pass through the head holds too many logits to be kept
@@ -77,11 +78,16 @@ class _HeadPass:
         return self._head.table.correct(logits, hidden)[: len(x), : self._head.vocabulary]
 
 
+def layer_cache(room: mmap.mmap, shape: Attention, dtype: torch.dtype) -> LayerCache:
+    keys, values = torch.frombuffer(room, dtype=dtype).view(2, shape.kv_heads, -1, GROUP * shape.head_size)
+    return LayerCache(keys.unflatten(2, (-1, GROUP)), values.unflatten(2, (GROUP, -1)))
+
+
 class KeyValueCache(Cache):
     def __init__(self, decoder: Decoder, dtype: torch.dtype) -> None:
         self._decoder, self._dtype = decoder, dtype
         self.slot_bytes = sum(2 * shape.kv_heads * shape.head_size for shape in decoder.spec.attention) * dtype.itemsize
-        self._layers: Layers = []
+        self._layers: list[Any] = []
         self._passes: dict[tuple[Hashable, _Shape], _Pass] = {}
         self._heads: dict[int, _HeadPass] = {}
         self._recordable: dict[Hashable, _Recordable] = {}
@@ -90,10 +96,8 @@ class KeyValueCache(Cache):
         self._passes.clear()
         earlier, self._layers = self._layers, []
         for shape in self._decoder.spec.attention:
-            heads, size = shape.kv_heads, shape.head_size
-            room = torch.frombuffer(pages(2 * heads * slots * size * self._dtype.itemsize), dtype=self._dtype)
-            keys, values = room.view(2, heads, -1, GROUP * size)
-            self._layers.append(LayerCache(keys.unflatten(2, (size, GROUP)), values.unflatten(2, (GROUP, size))))
+            room = pages(2 * shape.kv_heads * slots * shape.head_size * self._dtype.itemsize)
+            self._layers.append(layer_cache(room, shape, self._dtype))
             for new, old in zip(self._layers[-1], earlier.pop(0), strict=True) if earlier else ():
                 new[:, : used // GROUP] = old[:, : used // GROUP]
 

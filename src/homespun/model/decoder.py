@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from homespun.model.batch import Batch
 from homespun.model.recompute import recomputed
 from homespun.model.spec import LINEARS, Rotary, Spec
+from homespun.ops.landmarks import AnyCache
 from homespun.ops.layers import Head, Linear, Norm, TokenTable
-from homespun.ops.layout import Attention, LayerCache, Layout, Rotation
+from homespun.ops.layout import Attention, Layout, Rotation
 from homespun.ops.reference import Ops
 
-Layers = list[LayerCache]
+Layers = list[AnyCache]
 
 
 class Layer(nn.Module):
@@ -43,10 +44,10 @@ class Layer(nn.Module):
         ops: Ops,
         layout: Layout,
         rotation: Rotation | None,
-        cache: LayerCache | None = None,
+        cache: AnyCache | None = None,
         rows: Tensor | None = None,
         unread: bool = False,
-    ) -> tuple[Tensor, LayerCache | None]:
+    ) -> tuple[Tensor, AnyCache | None]:
         """With `rows`, the other tokens only lend their keys and values, and get no output. See `Ops` for `unread`."""
         qkv = ops.project(x, self.qkv, first=self.attention_norm)
         if self.spec.head_norms:
@@ -99,7 +100,10 @@ class Decoder(nn.Module):
             x = x + self._embed_positions(positions + self.spec.position_offset)
         if self.spec.embedding_norm:
             x = self.ops.norm(x, self.embedding_norm)
-        return x, {rotary: _rotation(rotary, frequencies, positions) for rotary, frequencies in self._rotaries.items()}
+        return x, self.rotations(positions)
+
+    def rotations(self, positions: Tensor) -> dict[Rotary, Rotation]:
+        return {rotary: _rotation(rotary, frequencies, positions) for rotary, frequencies in self._rotaries.items()}
 
     def run_layers(
         self, x: Tensor, ops: Ops, layout: Layout, rotations: dict[Rotary, Rotation], cache: Layers | None,

@@ -11,14 +11,20 @@ from torch import Tensor, nn
 
 from homespun.formats.checkpoint import write_checkpoint
 from homespun.formats.files import write_json
+from homespun.formats.landmarks import Landmarks
 from homespun.model.batch import Batch
+from homespun.model.block_cache import Keeping, LandmarkCache
 from homespun.model.build import Reader, build_decoder, build_head, stored_tensors
 from homespun.model.cache import KeyValueCache
-from homespun.model.network import Network, Site, with_mean_rows
+from homespun.model.interleaving import with_landmarks
+from homespun.model.network import UNLIMITED, Network, Site, with_mean_rows
 from homespun.model.weights import Weights
 from homespun.ops.cpu.processor import NATIVE_FP16
+from homespun.ops.landmarks import Retrieval
 from homespun.ops.layers import LowRank, TokenTable, frozen
 from homespun.ops.reference import Ops
+
+NEVER = -1e4  # a logit
 
 
 class NativeNetwork(Network):
@@ -50,17 +56,33 @@ class NativeNetwork(Network):
         ]
 
     def forward(self, batch: Batch, cache: KeyValueCache | None = None) -> tuple[Tensor, KeyValueCache | None]:
+        batch = self.laid_out(batch, cached=cache is not None)
         x = self.embed(batch.ids)
-        return cache.logits(x, batch, self.guest) if cache else self.decoder.logits(self.decoder(x, batch)[0]), cache
+        logits = cache.logits(x, batch, self.guest) if cache else self.decoder.logits(self.decoder(x, batch)[0])
+        if self.landmarks and cache:
+            logits[:, self.landmarks.token] = NEVER
+        return logits, cache
+
+    def laid_out(self, batch: Batch, cached: bool = False) -> Batch:
+        """As the decoder gets it."""
+        return with_landmarks(batch, self.landmarks, cached) if self.landmarks else batch
+
+    def use_landmarks(self, landmarks: Landmarks, retrieval: Retrieval, keeping: Keeping) -> None:
+        self.landmarks, self._reading = landmarks, (retrieval, keeping)
+        self.context_length, self.reuses_slots = UNLIMITED, retrieval.choice != "per-head"
 
     def loss(self, batch: Batch, recompute: float = 0) -> Tensor:
+        batch = self.laid_out(batch)
         assert batch.targets is not None
         hidden, _ = self.decoder(self.embed(batch.ids), batch, recompute=recompute)
         return self.decoder.ops.score(hidden, self.decoder.head, batch.targets)
 
     def new_cache(self) -> KeyValueCache:
         coarse = self.weights.arithmetic and self.weights.arithmetic.precision == "int8"  # far more so than fp16
-        return KeyValueCache(self.decoder, torch.float16 if coarse and NATIVE_FP16 else torch.float32)
+        dtype = torch.float16 if coarse and NATIVE_FP16 else torch.float32
+        return (
+            LandmarkCache(self.decoder, dtype, *self._reading) if self.landmarks else KeyValueCache(self.decoder, dtype)
+        )
 
     def grow(self, vocabulary: int) -> None:
         bias = self.decoder.head.bias

@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from homespun.formats.landmarks import Landmarks
 from homespun.model.batch import Batch
 from homespun.model.naming import Part
 from homespun.ops.layers import TokenTable
-from homespun.ops.layout import Layout, Segment, whole_groups
+from homespun.ops.layout import GROUP, Layout, Segment
+
+UNLIMITED = 2**20  # the context length of a model that has no limit of its own
 
 
 class Site(NamedTuple):
@@ -28,14 +31,19 @@ class Cache(ABC):
     """What earlier tokens left for later ones, in numbered slots. It starts with none."""
 
     slot_bytes: int
+    granule: int = GROUP  # slots
+    stride: int = 1  # a prompt that takes several passes must be cut at multiples of this
+
+    def whole(self, slots: int) -> int:
+        return -(-slots // self.granule) * self.granule
 
     @abstractmethod
     def resize(self, slots: int, used: int) -> None:
-        """Keeps what the first `used` slots hold. Both numbers are whole groups."""
+        """Keeps what the first `used` slots hold. Both numbers are whole granules."""
 
     @abstractmethod
     def copy(self, source: int, target: int, count: int) -> None:
-        """Both runs of slots start a group, and they may overlap."""
+        """Both runs of slots start a granule, and they may overlap."""
 
     def forget(self, start: int) -> None:  # noqa: B027
         """The sequence whose own slots begin here is over."""
@@ -48,12 +56,14 @@ class Network(nn.Module, ABC):
     table_names: tuple[str, str]  # of the embedding and the head, as Transformers has them
     product_type: torch.dtype  # where Transformers runs it
     reuses_slots: bool = True  # a sequence can go on from any slots that another one filled
+    landmarks: Landmarks | None = None
     transposed: bool = False  # Transformers keeps its linear layers as [inputs, outputs]
 
     def __init__(self) -> None:
         super().__init__()
         self.soft_prompt: nn.Parameter | None = None  # [rows, width], scaled like embedded tokens
         self.budget: int | None = None  # bytes that the process may take
+        self.base_landmarks: Landmarks | None = None  # those that it has without its adapter, and before training
         self.guest: Hashable = None  # the adapter that is on for the time being, in place of its own
 
     @property
@@ -106,7 +116,7 @@ class Network(nn.Module, ABC):
     def logits(self, ids: Sequence[int]) -> Tensor:
         """For the token after each of `ids`, in the very arithmetic that generation has."""
         tokens, cache = torch.tensor([*range(-self.soft_length, 0), *ids]), self.new_cache()
-        cache.resize(whole_groups(len(tokens)), 0)
+        cache.resize(cache.whole(len(tokens)), 0)
         layout = Layout((Segment(0, len(tokens), 0, len(tokens)),))
         return self(Batch(tokens, layout, torch.arange(self.soft_length, len(tokens))), cache)[0]
 

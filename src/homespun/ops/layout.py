@@ -49,6 +49,7 @@ class Layout:
     """The segments of a batch, which cover its rows in order."""
 
     segments: tuple[Segment, ...]
+    period: int = 0  # if set, each block of so many positions ends with a landmark, and no prefix ends within one
 
     @cached_property
     def positions(self) -> Tensor:
@@ -87,6 +88,12 @@ class Rotation(NamedTuple):
 
     cos: Tensor
     sin: Tensor
+
+    def apply(self, x: Tensor) -> Tensor:
+        half = self.cos.shape[-1]
+        a, b, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+        a, b = a * self.cos - b * self.sin, b * self.cos + a * self.sin
+        return torch.cat([a, b, rest.expand(*a.shape[:-1], -1)], dim=-1)
 
 
 class Attention(NamedTuple):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from homespun.ops.landmarks import AnyCache, BlockCache, attend_in_groups, attend_retrieved
 from homespun.ops.layers import Head, Linear, Nonlinearity, Norm
 from homespun.ops.layout import Attention, LayerCache, Layout, Rotation
 
@@ -70,20 +71,23 @@ class Ops:
         shape: Attention,
         layout: Layout,
         rotation: Rotation | None,
-        cache: LayerCache | None,
-    ) -> tuple[Tensor, LayerCache | None]:
+        cache: AnyCache | None,
+    ) -> tuple[Tensor, AnyCache | None]:
         """Causal attention within each segment. `qkv` is [tokens, (heads + 2 kv_heads) * head_size]."""
         by_head = qkv.unflatten(1, (-1, shape.head_size)).transpose(0, 1)
         queries, keys, values = by_head.split([shape.heads, shape.kv_heads, shape.kv_heads])
-        if rotation is not None:
-            queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
-        if cache is not None:
+        if rotation is not None and not isinstance(cache, BlockCache):
+            queries, keys = rotation.apply(queries), rotation.apply(keys)
+        if isinstance(cache, LayerCache):
             cache.write(layout.slots, keys, values)
         mixed = []
         for segment in layout.segments:
-            seen = segment.seen_slots()
-            its_keys, its_values = cache.read(seen) if cache else (keys[:, seen], values[:, seen])
-            mixed.append(_attend_segment(queries[:, segment.start : segment.stop], its_keys, its_values, shape))
+            rows, seen = slice(segment.start, segment.stop), segment.seen_slots()
+            if isinstance(cache, BlockCache):
+                mixed.append(attend_retrieved(queries[:, rows], keys[:, rows], values[:, rows], shape, segment, cache))
+                continue
+            own = queries[:, rows], *(cache.read(seen) if cache else (keys[:, seen], values[:, seen])), shape
+            mixed.append(attend_in_groups(*own, layout.period) if layout.period else _attend_segment(*own))
         return torch.cat(mixed, dim=1).transpose(0, 1).flatten(1), cache
 
     def score(self, hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
@@ -94,13 +98,6 @@ class Ops:
 
         tiles = zip(hidden.split(SCORED_AT_ONCE), targets.split(SCORED_AT_ONCE), strict=True)
         return torch.stack([checkpoint(tile_loss, *tile, use_reentrant=False) for tile in tiles]).sum()
-
-
-def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    cos, sin = rotation
-    half = cos.shape[1]
-    a, b, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
 
 def _attend_segment(queries: Tensor, keys: Tensor, values: Tensor, shape: Attention) -> Tensor:

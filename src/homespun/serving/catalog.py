@@ -24,7 +24,8 @@ class Catalog:
         if adapter:
             name = Path(adapter.origin).name
             self.models[f"{name}-tuned" if name == self.base else name] = model
-        self.models[self.base] = model.with_adapter(None) if adapter else model
+        if model.blueprint.landmarks == model.blueprint.base_landmarks:
+            self.models[self.base] = model.with_adapter(None) if adapter else model
         self.default = next(iter(self.models))
         for path in sorted(folder.iterdir()) if folder else ():
             is_adapter = (path / peft.CONFIG).exists() or (path.is_file() and path.suffix in _SOFT_PROMPT_FILES)

@@ -39,7 +39,13 @@ class ModelSettings(HubSettings):
     layers: Annotated[dict[Literal["cpu", "disk"], NonNegativeInt], BeforeValidator(_as_counts)] = Field({})
     """How many layers go where, as in cpu=20,disk=12. By default, as few on disk as the memory allows."""
     scratch: Path | None = None
-    """The folder for layers on disk. By default, homespun's cache."""
+    """The folder for layers and blocks on disk. By default, homespun's cache."""
+    top_blocks: PositiveInt | None = None
+    """With landmarks: how many earlier blocks a token retrieves. By default half of a training window, up to 5."""
+    retrieve: Literal["per-token-head", "per-head", "per-token", "random"] | None = None
+    """With landmarks: who chooses blocks. By default each token, for each head. random is for comparison."""
+    blocks_on_disk: bool | None = None
+    """With landmarks: keep what has been read in a scratch file. By default, only what would not fit in memory."""
     chat_template: str | None = None
     """In place of the model's own: plain, chatml, none, a Jinja file or Jinja text."""
     system: str | None = None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from homespun.settings.base import FloatType, Fraction, Seed, Several
 from homespun.settings.inputs import DataSettings, ModelSettings
@@ -15,9 +15,19 @@ ExportForm = Literal["merged", "gguf", "kobold", "mkultra"]
 GgufType = Literal["f16", "q8_0", "q4_0"]
 
 
+def _as_lengths(given: Any) -> Any:
+    words = ",".join(map(str, given if isinstance(given, list | tuple) else [given])).replace(",", " ").split()
+    return [1024 * int(word[:-1]) if word[-1] in "kK" else word for word in words]
+
+
+Lengths = Annotated[tuple[Annotated[int, Field(ge=2)], ...], BeforeValidator(_as_lengths)]
+
+
 class _TuningData(DataSettings, ModelSettings):
     add_tokens: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Several] = ()
     """New tokens, whose rows are trained along with the rest."""
+    landmarks: Annotated[int, Field(gt=0, le=255)] | None = None
+    """Train with a landmark after every so many tokens, such as 63, to read far beyond the window."""
 
 
 class PreviewSettings(_TuningData):
@@ -61,7 +71,7 @@ class TrainSettings(_TuningData):
     """The peak learning rate. By default 5e-4, 5e-5 for full tuning and 1e-3 from scratch.
     A soft prompt's follows the size of the model's embeddings."""
     schedule: Literal["cosine", "linear", "constant", "cosine-floor", "cosine-restarts"] = "cosine"
-    """How the rate falls after the warm-up. cosine-floor ends at 10%."""
+    """How the rate falls after the warm-up. cosine-floor ends at 10%, and is the default with landmarks."""
     cycle_steps: PositiveInt | None = None
     """The length of a cycle of cosine-restarts. By default, a third of the run."""
     warmup: NonNegativeInt | None = None
@@ -122,7 +132,8 @@ class TrainSettings(_TuningData):
             raise ValueError("A model from scratch cannot take an --adapter.")
         self._only_with("method", "lora", "rank", "alpha", "dropout", "targets")
         self._only_with("method", "soft-prompt", "soft_tokens", "soft_text", "soft_ids", "soft_init")
-        self._only_with("method", "lora or soft-prompt", "bits", "layers", "scratch")
+        self._only_with("method", "lora or soft-prompt", "bits", "layers")
+        self._only_with("method", "lora or full", "landmarks")
         self._only_with("method", "full", "from_scratch", "dtype")
         self._only_with("optimizer", "adamw", "betas")
         self._only_with("optimizer", "adafactor", "momentum", "decay_rate")
@@ -148,10 +159,18 @@ class EvalSettings(DataSettings, ModelSettings):
     """Write each prompt, expected answer and prediction to this JSON Lines file."""
     base: bool = True
     """Also score the model without its adapter, if it has one."""
+    context_lengths: Lengths = ()
+    """Also give the perplexity with the text cut to each of these lengths, as in 512,2048."""
+    passkey: Lengths = ()
+    """Hide a key in texts of these lengths, as in 1024,16384, and ask for it."""
+    trials: Annotated[int, Field(gt=0, le=1000)] = 10
+    """Of --passkey, for each length."""
 
     @pydantic.model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
         self._only_with("metric", "exact", "pattern", "max_tokens", "predictions")
+        if self._is_changed("trials") and not self.passkey:
+            raise ValueError("--trials has no effect without --passkey.")
         return self
 
 

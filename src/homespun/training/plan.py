@@ -49,6 +49,7 @@ def plan(
     if not blueprint.family:
         raise SettingsError(f"plan needs our own decoder. {blueprint.why_foreign}")
     setup.add_tokens(blueprint, settings.add_tokens, settings.chat_template)
+    settings = setup.settle_landmarks(blueprint, settings)
     soft_length = setup.soft_length(blueprint, settings)
     if data is None:
         length = min(settings.max_length or MICRO_BATCH, blueprint.context_length - soft_length)

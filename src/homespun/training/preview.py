@@ -15,9 +15,9 @@ from homespun.errors import DataError, SettingsError
 from homespun.formats.files import replacing
 from homespun.loading.blueprint import find_model
 from homespun.loading.data import prepare_for
-from homespun.settings import PreviewSettings
+from homespun.settings import PreviewSettings, TrainSettings
 from homespun.text.tokenizer import TextStream, Tokenizer
-from homespun.training.setup import add_tokens
+from homespun.training.setup import add_tokens, settle_landmarks
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,8 @@ def preview(
         raise SettingsError(f"{settings.out} exists already. Choose another --out, or remove it first.")
     blueprint = find_model(model, settings, callbacks)
     add_tokens(blueprint, settings.add_tokens, settings.chat_template)
-    examples, summary, prompting = prepare_for(blueprint, data, settings, callbacks, tokenize)
+    settle_landmarks(blueprint, TrainSettings.of(settings))
+    examples, summary, prompting = prepare_for(blueprint, data, settings, callbacks, tokenize, for_training=True)
     if settings.out:
         _write_array(examples, settings.out, blueprint.vocabulary, callbacks)
     percentiles = np.percentile(examples.lengths, [0, 50, 95, 100], method="nearest").tolist()

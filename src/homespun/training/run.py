@@ -148,7 +148,7 @@ class Run:
         return fit.room
 
     def _look_before(self) -> None:
-        """At the model as it was given, which a new soft prompt is no part of."""
+        """At the model as it was given, which a new soft prompt or new landmarks are no part of."""
         progress = self.state.progress
         with nullcontext() if self.model.blueprint.adapter else without_adapter(self.network):
             if len(self.held_out):

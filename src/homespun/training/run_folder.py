@@ -20,6 +20,7 @@ _HALF_WRITTEN = ("checkpoints/.*", ".*.partial", ".tmp*")
 # These change how long a run is, what it costs or what it shows. The data's are covered by its fingerprint.
 _MAY_CHANGE = {
     *("epochs", "steps", "patience", "memory", "micro_batch", "recompute", "device", "layers", "scratch"),
+    *("top_blocks", "retrieve", "blocks_on_disk"),
     *("eval", "eval_every", "save_every", "keep", "samples", "log_to"),
     *("adapter", "tokenizer", "chat_template", "system", "trust_remote_code"),
     *HubSettings.model_fields,

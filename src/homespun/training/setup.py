@@ -9,6 +9,7 @@ from homespun.callbacks import Callbacks
 from homespun.data.examples import Examples
 from homespun.errors import ModelError, SettingsError
 from homespun.loading.blueprint import Blueprint
+from homespun.loading.landmarks import new_landmarks, require_suitable, retrieval_for
 from homespun.loading.model import Model
 from homespun.methods.adapting import attach
 from homespun.methods.lora import new_lora
@@ -41,6 +42,27 @@ def settle_method(blueprint: Blueprint, settings: TrainSettings) -> TrainSetting
         adapter.dropout = settings.dropout
     rounded = {"bits": 4} if blueprint.rounded and settings.method != "full" else None
     return TrainSettings.of({"method": adapter.method}, rounded, settings)
+
+
+def settle_landmarks(blueprint: Blueprint, settings: TrainSettings) -> TrainSettings:
+    """Call it once the tokenizer is complete. The landmark's row comes after all of its tokens, so no text has it."""
+    if earlier := blueprint.landmarks:
+        if settings.landmarks not in (None, earlier.block) or settings.add_tokens or settings.method == "soft-prompt":
+            raise SettingsError(
+                f"This model has a landmark after every {earlier.block} tokens. "
+                "It cannot take another --landmarks, --add-tokens or a soft prompt."
+            )
+    elif not settings.landmarks:
+        return settings
+    spec, block = require_suitable(blueprint.family and blueprint.family.spec()), settings.landmarks or 0
+    if not earlier:
+        blueprint.landmarks = new_landmarks(block, settings.max_length, len(blueprint.prompting.tokenizer), spec)
+    elif settings.max_length:
+        blocks = new_landmarks(earlier.block, settings.max_length, earlier.token, spec).blocks
+        blueprint.landmarks = earlier.model_copy(update={"blocks": blocks})
+    require_suitable(spec, blueprint.landmarks)
+    retrieval_for(blueprint.landmarks, settings)
+    return TrainSettings.of({"schedule": "cosine-floor"}, settings)
 
 
 def soft_length(blueprint: Blueprint, settings: TrainSettings) -> int:
@@ -79,7 +101,13 @@ def make_trainable(
 ) -> None:
     """`known_tokens` is how many the model was trained with. The rows of any others are trained too."""
     network, tokenizer = model.module, model.tokenizer
-    add_rows(network, known_tokens, len(tokenizer))
+    is_new = (
+        network.landmarks
+        and settings.landmarks
+        and not model.blueprint.base_landmarks
+        and len(tokenizer) not in network.tables[0].changed
+    )
+    add_rows(network, known_tokens, len(tokenizer) + bool(is_new))
     if settings.method == "full":
         model.merge()
         network.unfreeze()

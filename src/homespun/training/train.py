@@ -35,6 +35,7 @@ def train(
     tokenizer = blueprint.prompting.tokenizer
     tokenizer.config["template_date"] = folder.stored.date if folder.stored else tokenizer.today
     setup.add_tokens(blueprint, settings.add_tokens, settings.chat_template)
+    settings = setup.settle_landmarks(blueprint, settings)
     examples, held_out, fingerprints = read_data(blueprint, data, settings, tokenize, callbacks)
     fitting = None
     if blueprint.family:
@@ -76,12 +77,12 @@ def read_data(
 ) -> tuple[Examples, Examples, Fingerprints]:
     """Also settles how the blueprint's model is spoken to."""
     soft_length = setup.soft_length(blueprint, settings)
-    prepared = prepare_for(blueprint, data, settings, callbacks, tokenize, soft_length)
+    prepared = prepare_for(blueprint, data, settings, callbacks, tokenize, soft_length, for_training=True)
     blueprint.prompting = prepared.prompting
     fingerprints = Fingerprints(train=prepared.summary.fingerprint)
     if settings.eval:
         whole = TrainSettings.of(settings, {"limit": None})
-        given = prepare_for(blueprint, settings.eval, whole, callbacks, tokenize, soft_length)
+        given = prepare_for(blueprint, settings.eval, whole, callbacks, tokenize, soft_length, for_training=True)
         examples, held_out, fingerprints.eval = prepared.examples, given.examples, given.summary.fingerprint
         if shared := held_out.count_shared_with(examples):
             callbacks.on_warning(f"{shared:,} of the {len(held_out):,} --eval examples are in the training data too.")

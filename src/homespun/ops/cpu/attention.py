@@ -2,6 +2,9 @@
 
 A block is up to 48 queries that share a key/value head: consecutive tokens, each with all heads of its group.
 Scores are laid out [keys, queries], so softmax runs down whole vectors and keys are read where they lie.
+
+With landmarks, keys are taken a period at a time. Grouped softmax is then the ordinary one, once the scores of each
+earlier period's text are shifted so that their exponentials add up to that of its landmark.
 """
 
 import math
@@ -14,7 +17,19 @@ from torch import Tensor
 from homespun.ops.cpu.jit import inline, kernel, routine, share
 from homespun.ops.cpu.memory import NO_MATRIX, as_array, empty
 from homespun.ops.cpu.processor import LANES
-from homespun.ops.cpu.simd import Pointer, at, exp, fill, if_less, load, maximum, store, total
+from homespun.ops.cpu.simd import (
+    Pointer,
+    at,
+    exp,
+    fill,
+    float_pointer,
+    if_less,
+    load,
+    maximum,
+    stack_room,
+    store,
+    total,
+)
 from homespun.ops.cpu.tiles import multiply, transpose_8x8
 from homespun.ops.layout import Attention, Layout, Rotation
 
@@ -22,6 +37,7 @@ BLOCK = 48  # queries
 CHUNK = 96  # keys that a block looks at in one go
 NO_WINDOW = 2**24
 HIDDEN = -1e30  # the score of a key that may not be seen
+_lanes_room = stack_room(float_pointer, LANES)
 
 
 class _Job(NamedTuple):
@@ -36,6 +52,7 @@ class _Job(NamedTuple):
     slopes: np.ndarray  # [heads], or empty
     scale: float
     window: int
+    period: int  # of landmarks, or 0
 
 
 class _Block(NamedTuple):
@@ -52,7 +69,7 @@ class Attend(torch.autograd.Function):
     def forward(ctx: Any, qkv: Tensor, shape: Attention, layout: Layout, rotation: Rotation | None) -> Tensor:
         widths = shape.heads * shape.head_size, shape.heads
         mixed, log_totals = (torch.from_numpy(empty(len(qkv), width)) for width in widths)
-        _forward(_prepare(qkv, mixed, log_totals, shape, layout, rotation), _scratch(shape))
+        _forward(_prepare(qkv, mixed, log_totals, shape, layout, rotation), _scratch(shape, layout))
         ctx.arguments = shape, layout, rotation
         ctx.save_for_backward(qkv, mixed, log_totals)
         return mixed
@@ -64,7 +81,7 @@ class Attend(torch.autograd.Function):
         # Threads that share a head each sum into their own copy, so the result does not depend on timing.
         copies = torch.get_num_threads() // math.gcd(torch.get_num_threads(), shape.kv_heads)
         d_qkv, d_cache = empty(*job.qkv.shape), _by_slot(len(qkv), shape, copies)
-        _backward(job, as_array(d_mixed).reshape(job.mixed.shape), d_qkv, d_cache, _scratch(shape))
+        _backward(job, as_array(d_mixed).reshape(job.mixed.shape), d_qkv, d_cache, _scratch(shape, layout))
         _collect_keys(job, d_cache, d_qkv)
         return torch.from_numpy(d_qkv.reshape(len(qkv), -1)), None, None, None
 
@@ -77,7 +94,9 @@ def _prepare(
     cos, sin = map(as_array, rotation) if rotation else (NO_MATRIX, NO_MATRIX)
     by_head, mixed_by_head = (as_array(part).reshape(len(qkv), -1, shape.head_size) for part in (qkv, mixed))
     arrays = by_head, cos, sin, keys, values, layout.table, mixed_by_head, as_array(log_totals)
-    job = _Job(*arrays, np.array(shape.slopes, np.float32), float(shape.scale), shape.window or NO_WINDOW)
+    job = _Job(
+        *arrays, np.array(shape.slopes, np.float32), float(shape.scale), shape.window or NO_WINDOW, layout.period
+    )
     _place_keys(job, layout.slots.numpy())
     return job
 
@@ -88,8 +107,8 @@ def _by_slot(slots: int, shape: Attention, copies: int) -> np.ndarray:
     return room.reshape(copies, 2, shape.kv_heads, slots, shape.head_size)
 
 
-def _scratch(shape: Attention) -> np.ndarray:
-    return empty(torch.get_num_threads(), 8, BLOCK * max(shape.head_size, CHUNK))
+def _scratch(shape: Attention, layout: Layout) -> np.ndarray:
+    return empty(torch.get_num_threads(), 8, BLOCK * max(shape.head_size, CHUNK, layout.period))
 
 
 @routine
@@ -155,12 +174,12 @@ def _visible_positions(job: _Job, block: _Block) -> tuple[int, int]:
 
 
 @inline
-def _chunk(segment: Pointer, position: int, stop: int) -> tuple[int, int]:
+def _chunk(job: _Job, segment: Pointer, position: int, stop: int) -> tuple[int, int]:
     """The slot of the key at `position`, and how many keys to take from there."""
-    shared = segment[5] - segment[4]
+    shared, most = segment[5] - segment[4], job.period if job.period else CHUNK
     if position < shared:
-        return segment[4] + position, min(CHUNK, shared - position)
-    return segment[2] + position - shared, min(CHUNK, stop - position)
+        return segment[4] + position, min(most, shared - position)
+    return segment[2] + position - shared, min(most, stop - position)
 
 
 @routine
@@ -179,6 +198,44 @@ def _hide(job: _Job, block: _Block, scores: Pointer, positions: Pointer, first_k
 
 
 @routine
+def _gate(block: _Block, scores: Pointer, positions: Pointer, first_key: int, period: int) -> None:
+    """Shifts a whole period's scores for the queries that come after it, and hides its landmark from all."""
+    text, room = period - 1, _lanes_room()
+    for j in range(0, block.rows, LANES):
+        peak, sums = fill(HIDDEN), fill(0)
+        for key in range(text):
+            peak = maximum(peak, load(scores + (key * BLOCK + j)))
+        for key in range(text):
+            sums += exp(load(scores + (key * BLOCK + j)) - peak)
+        store(room, sums)
+        for lane in range(LANES):
+            room[lane] = math.log(room[lane])
+        landmark = scores + (text * BLOCK + j)
+        shift = if_less(first_key + text, load(positions + j), load(landmark) - peak - load(room), 0)
+        for key in range(text):
+            store(scores + (key * BLOCK + j), load(scores + (key * BLOCK + j)) + shift)
+        store(landmark, HIDDEN)
+
+
+@routine
+def _ungate(
+    block: _Block, weights: Pointer, d_scores: Pointer, positions: Pointer, first_key: int, period: int
+) -> None:
+    """The gradient of the shift goes to the landmark, and is taken from the text in proportion."""
+    text = period - 1
+    for j in range(0, block.rows, LANES):
+        gate, d_shift = fill(1e-30), fill(0)
+        for key in range(text):
+            gate, d_shift = gate + load(weights + (key * BLOCK + j)), d_shift + load(d_scores + (key * BLOCK + j))
+        d_shift = if_less(first_key + text, load(positions + j), d_shift, 0)
+        store(d_scores + (text * BLOCK + j), d_shift)
+        for_weight = d_shift / gate
+        for key in range(text):
+            here = key * BLOCK + j
+            store(d_scores + here, load(d_scores + here) - load(weights + here) * for_weight)
+
+
+@routine
 def _forward_block(job: _Job, segment: Pointer, block: _Block, scratch: np.ndarray) -> None:
     size, rows, columns = job.qkv.shape[2], block.rows, -(-block.rows // LANES) * LANES
     mixed, queries, scores, positions = at(scratch, 0), at(scratch, 1), at(scratch, 2), at(scratch, 3)
@@ -190,7 +247,7 @@ def _forward_block(job: _Job, segment: Pointer, block: _Block, scratch: np.ndarr
     position, stop = _visible_positions(job, block)
     begun = False
     while position < stop:
-        slot, count = _chunk(segment, position, stop)
+        slot, count = _chunk(job, segment, position, stop)
         multiply(
             scores,
             BLOCK,
@@ -205,6 +262,8 @@ def _forward_block(job: _Job, segment: Pointer, block: _Block, scratch: np.ndarr
             False,
         )
         _hide(job, block, scores, positions, position, count)
+        if count == job.period:
+            _gate(block, scores, positions, position, count)
         for j in range(0, columns, LANES):
             peak = before = load(peaks + j)
             for key in range(count):
@@ -256,17 +315,21 @@ def _backward_block(
     position, stop = _visible_positions(job, block)
     begun = False
     while position < stop:
-        slot, count = _chunk(segment, position, stop)
+        slot, count = _chunk(job, segment, position, stop)
         keys, values = at(job.keys, block.kv_head, slot), at(job.values, block.kv_head, slot)
         multiply(weights, BLOCK, keys, size, 1, queries_t, BLOCK, count, columns, size, False)
         multiply(d_scores, BLOCK, values, size, 1, d_out_t, BLOCK, count, columns, size, False)
         _hide(job, block, weights, positions, position, count)
+        if count == job.period:
+            _gate(block, weights, positions, position, count)
         for j in range(0, columns, LANES):
             for key in range(count):
                 here = key * BLOCK + j
                 weight = exp(load(weights + here) - load(log_totals + j))
                 store(weights + here, weight)
                 store(d_scores + here, weight * (load(d_scores + here) - load(means + j)))
+        if count == job.period:
+            _ungate(block, weights, d_scores, positions, position, count)
         multiply(d_values + slot * size, size, weights, BLOCK, 1, d_out, size, count, size, rows, True)
         multiply(d_keys + slot * size, size, d_scores, BLOCK, 1, queries, size, count, size, rows, True)
         multiply(d_queries, size, d_scores, 1, BLOCK, keys, size, rows, size, count, begun)

@@ -31,7 +31,7 @@ from homespun.ops.cpu.tiles import add_product, add_tile, repeat, store_tile
 from homespun.ops.layout import GROUP, Attention, LayerCache, Rotation
 
 CHUNK = 64  # values that stay in the level 1 cache while each of their columns is summed
-_COUNTING = np.arange(LANES, dtype=np.float32)
+COUNTING = np.arange(LANES, dtype=np.float32)
 
 
 class _Job(NamedTuple):
@@ -77,9 +77,15 @@ def _remember(thread: int, threads: int, job: _Job, scratch: np.ndarray) -> None
                     continue
                 copy_rotated(at(job.qkv, token, heads + head), key, job, token, 1.0, 1.0)
                 value = at(job.qkv, token, heads + kv_heads + head)
+                store_token(job.keys, head, group, place, key)
                 for k in range(0, size, LANES):
-                    store_column(at(job.keys, head, group, k, place), load(key + k))
                     store(at(job.values, head, group, place, k), load(value + k))
+
+
+@inline
+def store_token(keys: np.ndarray, head: int, group: int, place: int, key: Pointer) -> None:
+    for k in range(0, keys.shape[2], LANES):
+        store_column(at(keys, head, group, k, place), load(key + k))
 
 
 @inline
@@ -89,13 +95,13 @@ def _group_at(segment: Pointer, position: int) -> int:
 
 
 @routine
-def _softmax(scores: Pointer, count: int, own: int, window: int, slope: float) -> float:
-    """Of the query at place `own` among the scores, in place. It is left to the caller to divide by the result."""
+def softmax(scores: Pointer, count: int, own: int, window: int, slope: float) -> tuple[float, float]:
+    """Of the query at place `own` among the scores, in place. Gives the top score, and the total to divide by."""
     peak, sums = fill(HIDDEN), fill(0)
     for j in range(0, count, LANES):
         score = load(scores + j)
         if slope or j + LANES > own or j + window <= own:
-            distance = (own - j) - load(at(_COUNTING))
+            distance = (own - j) - load(at(COUNTING))
             score = if_less(distance, 0, HIDDEN, if_less(distance, window, score - slope * distance, HIDDEN))
             store(scores + j, score)
         peak = maximum(peak, score)
@@ -104,7 +110,7 @@ def _softmax(scores: Pointer, count: int, own: int, window: int, slope: float) -
         weight = exp(load(scores + j) - top)
         store(scores + j, weight)
         sums += weight
-    return total(sums)
+    return top, total(sums)
 
 
 @routine
@@ -133,7 +139,7 @@ def _attend_tile(job: _Job, segment: Pointer, kv_head: int, first: int, scratch:
     for row in range(rows):
         slope = at(job.slopes, kv_head * sharing + (first + row) % sharing)[0] if len(job.slopes) else np.float32(0)
         own = opening + (first + row) // sharing - begin
-        totals[row] = _softmax(scores + row * stride, stride, own, job.window, slope)
+        totals[row] = softmax(scores + row * stride, stride, own, job.window, slope)[1]
 
     position = begin
     while position < stop:

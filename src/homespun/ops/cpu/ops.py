@@ -8,9 +8,11 @@ from homespun.ops.cpu.cached_attention import attend_cached, scratch_for
 from homespun.ops.cpu.memory import as_array, empty
 from homespun.ops.cpu.processor import LANES
 from homespun.ops.cpu.project import Project
+from homespun.ops.cpu.retrieval import Scratch, attend_retrieved
 from homespun.ops.cpu.score import LIKELIEST, Score
+from homespun.ops.landmarks import AnyCache, BlockCache
 from homespun.ops.layers import Head, Linear, Nonlinearity, Norm
-from homespun.ops.layout import Attention, LayerCache, Layout, Rotation
+from homespun.ops.layout import Attention, Layout, Rotation
 from homespun.ops.reference import Ops
 
 
@@ -41,14 +43,17 @@ class CpuOps(Ops):
         shape: Attention,
         layout: Layout,
         rotation: Rotation | None,
-        cache: LayerCache | None,
-    ) -> tuple[Tensor, LayerCache | None]:
+        cache: AnyCache | None,
+    ) -> tuple[Tensor, AnyCache | None]:
         if not fits(shape.head_size):
             return super().attend(qkv, shape, layout, rotation, cache)
         if cache is None:
             return Attend.apply(qkv, shape, layout, rotation), None
         mixed = empty(len(qkv), shape.heads * shape.head_size)
-        attend_cached(as_array(qkv), shape, layout.table, rotation, cache, mixed, scratch_for(shape, cache))
+        if isinstance(cache, BlockCache):
+            attend_retrieved(as_array(qkv), shape, layout.table, cache, mixed, Scratch.of(len(qkv), shape, cache))
+        else:
+            attend_cached(as_array(qkv), shape, layout.table, rotation, cache, mixed, scratch_for(shape, cache))
         return torch.from_numpy(mixed), cache
 
     def score(self, hidden: Tensor, head: Head, targets: Tensor) -> Tensor:

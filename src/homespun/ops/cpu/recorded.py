@@ -20,10 +20,12 @@ from homespun.ops.cpu.ops import fits, linear_fits
 from homespun.ops.cpu.processor import HEIGHTS, LANES, NATIVE_FP16, ROWS
 from homespun.ops.cpu.project import Factor, lora_factors
 from homespun.ops.cpu.rescore import rescore
+from homespun.ops.cpu.retrieval import Scratch, attend_retrieved
 from homespun.ops.cpu.simd import at, load, store
 from homespun.ops.cpu.sweep import NO_STAGE, NO_THIN, Thin, sweep
+from homespun.ops.landmarks import AnyCache, BlockCache
 from homespun.ops.layers import FloatWeight, Head, Linear, LowRank, Nonlinearity, Norm, Weight
-from homespun.ops.layout import Attention, LayerCache, Layout, Rotation
+from homespun.ops.layout import Attention, Layout, Rotation
 from homespun.ops.reference import Ops
 
 
@@ -64,7 +66,7 @@ class RecordedOps(Ops):
         # All layers use the same few arrays, which therefore stay in the processor's cache.
         self._idle: defaultdict[tuple[int, ...], list[np.ndarray]] = defaultdict(list)
         self._quantized: dict[tuple[type, tuple[int, ...]], Any] = {}
-        self._scratch: dict[int, np.ndarray] = {}
+        self._scratch: dict[int, Any] = {}
 
     def _room(self, *shape: int) -> Tensor:
         idle = self._idle[shape]
@@ -129,13 +131,17 @@ class RecordedOps(Ops):
         weight.decoding.multiply(z, stage, thin, extras, out, self._quantized[key])
 
     def attend(
-        self, qkv: Tensor, shape: Attention, layout: Layout, rotation: Rotation | None, cache: LayerCache | None
-    ) -> tuple[Tensor, LayerCache | None]:
+        self, qkv: Tensor, shape: Attention, layout: Layout, rotation: Rotation | None, cache: AnyCache | None
+    ) -> tuple[Tensor, AnyCache | None]:
         assert cache is not None
-        if shape.head_size not in self._scratch:
-            self._scratch[shape.head_size] = scratch_for(shape, cache)
-        mixed = self._room(len(qkv), shape.heads * shape.head_size)
-        attend_cached(_array(qkv), shape, layout.table, rotation, cache, _array(mixed), self._scratch[shape.head_size])
+        mixed, size = self._room(len(qkv), shape.heads * shape.head_size), shape.head_size
+        if isinstance(cache, BlockCache):
+            scratch = self._scratch[size] = self._scratch.get(size) or Scratch.of(len(qkv), shape, cache)
+            attend_retrieved(_array(qkv), shape, layout.table, cache, _array(mixed), scratch)
+            return mixed, cache
+        if size not in self._scratch:
+            self._scratch[size] = scratch_for(shape, cache)
+        attend_cached(_array(qkv), shape, layout.table, rotation, cache, _array(mixed), self._scratch[size])
         return mixed, cache
 
 

@@ -73,21 +73,21 @@ class Score(torch.autograd.Function):
 
 
 @inline
-def _find_likeliest(logits: Pointer, width: int, found: Pointer) -> np.float32:
+def find_largest(logits: Pointer, width: int, found: Pointer, wanted: int) -> np.float32:
     """Fills `found` with the best tokens, in order. Returns the last one's logit, which no other exceeds."""
     floor, count = np.float32(_TAKEN), 0
     for start in range(0, width, LANES):
         if any_less(floor, load(logits + start)):
             for token in range(start, start + LANES):
                 if logits[token] > floor:
-                    place, count = min(count, LIKELIEST - 1), count + 1
+                    place, count = min(count, wanted - 1), count + 1
                     while place and logits[found[place - 1]] < logits[token]:
                         found[place] = found[place - 1]
                         place -= 1
                     found[place] = token
-                    if count >= LIKELIEST:
-                        floor = logits[found[LIKELIEST - 1]]
-    for place in range(count, LIKELIEST):  # only if the logits are not numbers
+                    if count >= wanted:
+                        floor = logits[found[wanted - 1]]
+    for place in range(count, wanted):  # only if the logits are not numbers
         found[place] = 0
     return floor
 
@@ -109,7 +109,7 @@ def _split_off_tail(
         for token in range(vocabulary, width):
             logits[token] = _TAKEN
         logits[tokens[0]] = _TAKEN
-        peak = _find_likeliest(logits, width, tokens + 1)
+        peak = find_largest(logits, width, tokens + 1, LIKELIEST)
         for place in range(1, 1 + LIKELIEST):
             logits[tokens[place]] = _TAKEN
         sums = fill(0)
