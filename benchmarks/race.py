@@ -34,6 +34,7 @@ CASES = {
     "dolly-360m": (LARGE, DOLLY, {"max_length": 512, "steps": 6}),
     "book-360m": (LARGE, BOOK, {"batch_size": 2, "steps": 5}),
     "dolly-nf4": (LARGE, DOLLY, {"bits": 4, "max_length": 512, "steps": 5}),
+    "dolly-nf4-int8": (LARGE, DOLLY, {"bits": 4, "precision": "int8", "max_length": 512, "steps": 5}),
     "book-nf4": (LARGE, BOOK, {"bits": 4, "batch_size": 2, "steps": 5}),
     "soft-prompt": (SMALL, BOOK, {"soft_tokens": 100, "max_length": 256, "batch_size": 4, "steps": 5}),
     "airline": (SMALL, AIRLINE, {"batch_size": 4, "steps": 3}),

@@ -79,7 +79,10 @@ def test_a_shared_opening_changes_no_loss(shared, run):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, {}) for name in ("llama", "llama-odd-sizes", "llama3", "qwen3", "falcon-7b", "falcon-40b", "gpt-j", "gpt-neox")),
+        *(
+            (name, {})
+            for name in ("llama", "llama-odd-sizes", "llama3", "qwen3", "falcon-7b", "falcon-40b", "gpt-j", "gpt-neox")
+        ),
         ("gemma3", {"override": {"sliding_window": 64}}),
         ("llama", {"bits": 4, "precision": "int8", "layers": "disk=2"}),
         ("llama", {"method": "full", "recompute": True}),

@@ -76,7 +76,7 @@ def test_int8_is_refused_where_it_cannot_run(model_of):
 
 @pytest.mark.parametrize("name", ["llama", "gpt-j"])
 def test_full_tuning_in_int8_follows_fp32(name, int8_is_fast, model_of, pairs, tmp_path, monkeypatch):
-    monkeypatch.setattr("homespun.training.run.CONVERTING_PAYS", 0)
+    monkeypatch.setattr("homespun.training.precision.CONVERTING_PAYS", 0)
     losses = {}
     for asked, used in (("auto", "int8"), ("fp32", "fp32")):
         options = {"method": "full", "precision": asked, "steps": 20, "lr": 1e-3, "eval": pairs}

@@ -140,7 +140,7 @@ def blueprint_of(base: Source, settings: ModelSettings) -> Blueprint:
     blueprint.base_landmarks = Landmarks.read(base.folder, config)
     blueprint.landmarks = landmarks = Landmarks.read(folders[-1], {}) or blueprint.base_landmarks
     if landmarks:
-        require_suitable(blueprint.family and blueprint.family.spec(), landmarks)
+        require_suitable(blueprint.family, landmarks)
         if landmarks.token > max(blueprint.stored_vocabulary, len(prompting.tokenizer)):
             raise ModelError(f"The landmark token of {name}, {landmarks.token}, is beyond its vocabulary.")
     if not getattr(settings, "landmarks", None):

@@ -2,6 +2,7 @@
 
 from homespun.errors import SettingsError
 from homespun.formats.landmarks import Landmarks
+from homespun.model.families import Family
 from homespun.model.spec import Spec
 from homespun.ops.landmarks import Retrieval
 from homespun.settings import ModelSettings, flag
@@ -25,7 +26,8 @@ def new_landmarks(block: int, length: int | None, token: int, spec: Spec) -> Lan
     return Landmarks(block=block, blocks=min(blocks, 2**12), token=token)
 
 
-def require_suitable(spec: Spec | None, landmarks: Landmarks | None = None) -> Spec:
+def require_suitable(family: Family | None, landmarks: Landmarks | None = None) -> Spec:
+    spec = family.spec() if family else None
     if not spec or not spec.rotary:
         reason = f"{spec.family} has none" if spec else "this model runs through Transformers"
         raise SettingsError(f"Landmarks need our own decoder and rotary positions, and {reason}.")

@@ -16,7 +16,7 @@ from homespun.model.shelf import spread
 from homespun.model.weights import Arithmetic, Weights
 from homespun.settings import ModelSettings
 
-KERNEL_BYTES = 130 * MB  # the compiler and what it has made
+KERNEL_BYTES = 80 * MB  # the compiler and what it has made
 WORKING_BYTES = 60 * MB  # logits and other short-lived arrays
 CACHED_TOKENS = 1024  # that there is room for, beside the weights
 

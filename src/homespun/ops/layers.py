@@ -46,17 +46,18 @@ class Weight(nn.Module, ABC):
         self.master: Callable[[], Tensor | None] = lambda: None  # the parameter that W stands for, if it is trained
 
     @abstractmethod
-    def multiply(self, x: Tensor) -> Tensor: ...
+    def multiply(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """It may put the result in `out`."""
 
     @abstractmethod
-    def backward(self, dy: Tensor) -> Tensor:
+    def backward(self, dy: Tensor, out: Tensor | None = None) -> Tensor:
         """dy W, the gradient at the input."""
 
     def move(self, move: Move) -> None:
         """Puts each large tensor that it holds where `move` says."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return _Product.apply(x, self.master(), self)
+    def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        return _Product.apply(x, self.master(), self) if out is None else self.multiply(x, out)
 
 
 class _Product(torch.autograd.Function):
@@ -79,14 +80,21 @@ class FloatWeight(Weight):
         super().__init__((matrix.shape[0], matrix.shape[1]))
         self.matrix = frozen(matrix.detach())
 
-    def multiply(self, x: Tensor) -> Tensor:
-        return (x.to(self.matrix.dtype) @ self.matrix.T).float()
+    def multiply(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        return _in_its_type(x, self.matrix.T, out)
 
-    def backward(self, dy: Tensor) -> Tensor:
-        return (dy.to(self.matrix.dtype) @ self.matrix).float()
+    def backward(self, dy: Tensor, out: Tensor | None = None) -> Tensor:
+        return _in_its_type(dy, self.matrix, out)
 
     def move(self, move: Move) -> None:
         self.matrix = frozen(move(self.matrix.data))
+
+
+def _in_its_type(x: Tensor, matrix: Tensor, out: Tensor | None) -> Tensor:
+    if matrix.dtype == x.dtype:
+        return torch.mm(x, matrix, out=out)
+    product = x.to(matrix.dtype) @ matrix
+    return product.float() if out is None else out.copy_(product)
 
 
 class PiecewiseWeight(Weight):
@@ -98,14 +106,14 @@ class PiecewiseWeight(Weight):
     def pieces(self) -> Iterator[Tensor]:
         """The rows in order. Each piece is good until the next, and may be written to."""
 
-    def multiply(self, x: Tensor) -> Tensor:
-        y = x.new_empty(len(x), self.shape[0])
+    def multiply(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        y = x.new_empty(len(x), self.shape[0]) if out is None else out
         for piece, part in zip(self.pieces(), y.split(self.ROWS_AT_ONCE, dim=1), strict=True):
             torch.mm(x, piece.T, out=part)
         return y
 
-    def backward(self, dy: Tensor) -> Tensor:
-        dx = dy.new_zeros(len(dy), self.shape[1])
+    def backward(self, dy: Tensor, out: Tensor | None = None) -> Tensor:
+        dx = dy.new_zeros(len(dy), self.shape[1]) if out is None else out.zero_()
         for piece, part in zip(self.pieces(), dy.split(self.ROWS_AT_ONCE, dim=1), strict=True):
             dx.addmm_(part, piece)
         return dx

@@ -86,7 +86,8 @@ class Ops:
             if isinstance(cache, BlockCache):
                 mixed.append(attend_retrieved(queries[:, rows], keys[:, rows], values[:, rows], shape, segment, cache))
                 continue
-            own = queries[:, rows], *(cache.read(seen) if cache else (keys[:, seen], values[:, seen])), shape
+            its_keys, its_values = cache.read(seen) if cache else (keys[:, seen], values[:, seen])
+            own = queries[:, rows], its_keys, its_values, shape
             mixed.append(attend_in_groups(*own, layout.period) if layout.period else _attend_segment(*own))
         return torch.cat(mixed, dim=1).transpose(0, 1).flatten(1), cache
 

@@ -54,7 +54,7 @@ class Passes(NamedTuple):
     wanted: int
     usual: int  # the longest example, but for a few
     longest: int
-    step: int  # the most in one step
+    step: int  # in a large step
 
     @classmethod
     def of(cls, examples: Examples, soft_length: int, settings: TrainSettings) -> "Passes":
@@ -62,9 +62,10 @@ class Passes(NamedTuple):
         shared = soft_length + (shared_length(some) if len(some) > 1 else 0)
         usual = lengths[lengths.cumsum().searchsorted(USUAL_SHARE * lengths.sum())]
         wanted = settings.micro_batch or max(MICRO_BATCH, (1 + OWN_FOR_EACH_SHARED) * shared)
-        return cls(
-            wanted, *(int(count) + soft_length for count in (usual, lengths[-1], lengths[-settings.batch_size :].sum()))
-        )
+        step = (
+            lengths.mean() + soft_length - shared
+        ) * settings.batch_size + 2 * lengths.std() * settings.batch_size**0.5
+        return cls(wanted, int(usual) + soft_length, int(lengths[-1]) + soft_length, int(step) + shared)
 
 
 @dataclass(frozen=True)
@@ -146,8 +147,11 @@ class Fitting:
         """All but frozen weights and activations."""
         settings = self.settings
         state = 2 if settings.optimizer == "adamw" else bool(settings.momentum)
-        copies = 2 + state + 2 * settings.keep_best + 0.3 * self.footprint.mastered
-        return self.budget.used + placement.KERNEL_BYTES + placement.WORKING_BYTES + 4 * copies * self.trained
+        copies = 2 + state + 2 * settings.keep_best
+        floats = (
+            copies * self.trained + 3 * self.footprint.table_entries * self.footprint.mastered
+        )  # as they are summed
+        return self.budget.used + placement.KERNEL_BYTES + placement.WORKING_BYTES + 4 * floats
 
     def _token_bytes(self, arithmetic: Arithmetic) -> tuple[float, float]:
         """What a token takes if all layers are kept, and if all are redone."""

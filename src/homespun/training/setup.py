@@ -54,13 +54,13 @@ def settle_landmarks(blueprint: Blueprint, settings: TrainSettings) -> TrainSett
             )
     elif not settings.landmarks:
         return settings
-    spec, block = require_suitable(blueprint.family and blueprint.family.spec()), settings.landmarks or 0
+    spec, block = require_suitable(blueprint.family), settings.landmarks or 0
     if not earlier:
         blueprint.landmarks = new_landmarks(block, settings.max_length, len(blueprint.prompting.tokenizer), spec)
     elif settings.max_length:
         blocks = new_landmarks(earlier.block, settings.max_length, earlier.token, spec).blocks
         blueprint.landmarks = earlier.model_copy(update={"blocks": blocks})
-    require_suitable(spec, blueprint.landmarks)
+    require_suitable(blueprint.family, blueprint.landmarks)
     retrieval_for(blueprint.landmarks, settings)
     return TrainSettings.of({"schedule": "cosine-floor"}, settings)
 

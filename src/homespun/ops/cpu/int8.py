@@ -51,10 +51,10 @@ class Int8Weight(Weight):
         matrix.multiply(x, stage, thin, extras, out, matrix.room_for(x))
         return out
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def multiply(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         return torch.from_numpy(self.product(False, as_array(x), NO_STAGE, NO_THIN, Extras()))
 
-    def backward(self, dy: Tensor) -> Tensor:
+    def backward(self, dy: Tensor, out: Tensor | None = None) -> Tensor:
         return torch.from_numpy(self.product(True, as_array(dy), NO_STAGE, NO_THIN, Extras()))
 
     def move(self, move: Move) -> None:

@@ -66,8 +66,8 @@ def _product(weight: Weight, back: bool, x: np.ndarray, stage: Stage, thin: Thin
     if isinstance(weight, Int8Weight):
         return weight.product(back, x, stage, thin, extras)
     sweep(x, stage, thin=thin)
-    product = weight.backward(torch.from_numpy(x)) if back else weight(torch.from_numpy(x))
-    y = torch.from_numpy(empty(*product.shape)).copy_(product)  # it may be kept for long, so not on the heap
+    room = torch.from_numpy(empty(len(x), weight.shape[back]))  # it may be kept for long, so not on the heap
+    y = (weight.backward if back else weight)(torch.from_numpy(x), room)
     for term in (extras.bias, extras.onto):
         if len(term):
             y += torch.from_numpy(term)

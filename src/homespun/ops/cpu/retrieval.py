@@ -64,9 +64,10 @@ def attend_retrieved(
 ) -> None:
     (period, _, chunk, choice), (cos, sin) = cache.retrieval, map(as_array, cache.distances)
     qkv, mixed = (part.reshape(len(part), -1, shape.head_size) for part in (qkv, mixed))
-    arrays = qkv, cos, sin, *map(as_stored, (*cache.blocks, cache.marks)), segments, mixed, scratch.chosen
-    flags = (int(choice == name) for name in ("per-head", "per-token", "random"))
-    job = _Job(*arrays, float(shape.scale), period, chunk, *flags)  # type: ignore[call-arg]
+    keys, values, marks = map(as_stored, (*cache.blocks, cache.marks))
+    arrays = qkv, cos, sin, keys, values, marks, segments, mixed, scratch.chosen
+    flags = int(choice == "per-head"), int(choice == "per-token"), int(choice == "random")
+    job = _Job(*arrays, float(shape.scale), period, chunk, *flags)
     _remember(job, scratch.floats)
     _choose(job, scratch.floats)
     _attend(job, scratch.floats, scratch.integers)
