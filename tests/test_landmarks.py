@@ -211,3 +211,16 @@ def test_the_server_takes_long_input(run):
         assert (
             client.completions.create(model="run", prompt=LONG, max_tokens=5, temperature=0).choices[0].text == wanted
         )
+
+
+def test_a_full_disk_fails_only_the_answer_that_needed_it(run, monkeypatch):
+    model = homespun.load(run, blocks_on_disk=True)
+    wanted = homespun.generate(model, LONG, max_tokens=5).outputs
+
+    def full(**_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("tempfile.TemporaryFile", full)
+    with pytest.raises(homespun.RunError, match=r"No space left.*--scratch"):
+        homespun.generate(model, LONG[::-1] * 6, max_tokens=5)
+    assert homespun.generate(model, LONG, max_tokens=5).outputs == wanted

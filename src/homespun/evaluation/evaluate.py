@@ -100,7 +100,9 @@ def evaluate(
 
     result = _with_passkey(score(model), model, settings, callbacks)
     base = base_of(model, ModelSettings.of(settings), callbacks) if settings.base else None
-    if base and prepared.examples.lengths.max() <= base.context_length:
+    if base and prepared.examples.lengths.max() > base.context_length:
+        callbacks.on_warning(f"The base is left out, since it reads only {base.context_length:,} tokens.")
+    elif base:
         result = replace(result, base=score(base, "base_"))
     if settings.predictions:
         write_bytes(settings.predictions, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode())

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from homespun.data.packing import common_length
+from homespun.errors import RunError
 from homespun.generation.continuation import Continuation
 from homespun.generation.slots import Block, Slots
 from homespun.loading.model import Model
@@ -124,8 +125,12 @@ class Engine:
                 if self._will_be_known(tokens, outfit):
                     return
                 spare = min(max(answer.room - 1, 0), max(LEAST_SPARE, len(answer.token_ids)))
-                if not (block := self._slots.take(tokens, spare, outfit)):
-                    return
+                try:
+                    if not (block := self._slots.take(tokens, spare, outfit)):
+                        return
+                except RunError as error:  # the cache could not grow, and other answers may not need it to
+                    answer.fail(error)
+                    continue
                 self._lanes.append(_Lane(answer, answer.context, block, len(tokens)))
             self._waiting.popleft()
 

@@ -121,5 +121,6 @@ class Slots:
 
     def _grow(self, needed: int) -> None:
         if needed > self._size:
-            self._size = self.cache.whole(max(needed, min(self._most, max(FIRST_SLOTS, 2 * needed))))
-            self.cache.resize(self._size, self._used)
+            size = self.cache.whole(max(needed, min(self._most, max(FIRST_SLOTS, 2 * needed))))
+            self.cache.resize(size, self._used)
+            self._size = size

@@ -158,7 +158,7 @@ def design_model(name: str | Path, settings: ModelSettings, seed: int) -> Bluepr
     elif Path(name).exists() or not (config := default_config(str(name)) or {}):
         folder = Source.find(name, hub).folder
         config = _read_config(folder, None)
-    config.pop("quantization_config", None)
+    config = {key: value for key, value in config.items() if key not in ("quantization_config", "mem_freq")}
     if folder is None and not settings.tokenizer:
         raise SettingsError(f"{name} comes with no tokenizer. Name one, as in --tokenizer openai-community/gpt2.")
     prompting = find_prompting(folder or Path(), config, settings)

@@ -241,21 +241,18 @@ def loaded(
 
 def base_of(model: Model, settings: ModelSettings, callbacks: Callbacks) -> Model | None:
     """The model as it was before it was tuned, if it was."""
-    record, has_own_landmarks = model.blueprint.record, model.blueprint.landmarks != model.blueprint.base_landmarks
+    blueprint, record = model.blueprint, model.blueprint.record
     with model.active():
-        if is_adapted(model.module) and not has_own_landmarks:
-            return model.bare()
-    if (
-        not record
-        or record.settings.get("from_scratch")
-        or not (has_own_landmarks or record.settings.get("method") == "full")
-    ):
+        is_adapter = is_adapted(model.module)
+    if is_adapter and blueprint.landmarks == blueprint.base_landmarks:
+        return model.bare()
+    if not record or record.settings.get("from_scratch") or not (is_adapter or record.settings.get("method") == "full"):
         return None
-    own = {"revision": record.base.revision, "override": record.base.overrides, "tokenizer": model.blueprint.base.name}
+    own: dict[str, Any] = {"revision": record.base.revision, "override": record.base.overrides, "adapter": None}
+    own["tokenizer"] = blueprint.adapter.origin if blueprint.adapter else blueprint.base.name
+    own["bits"] = 4 if blueprint.rounded else None
     try:
-        return load(
-            record.base.name, ModelSettings.of(settings, own, NO_RETRIEVAL, {"adapter": None}), callbacks=callbacks
-        )
+        return load(record.base.name, ModelSettings.of(settings, own, NO_RETRIEVAL), callbacks=callbacks)
     except ModelError as error:
         callbacks.on_warning(f"The base is left out. {error}")
         return None

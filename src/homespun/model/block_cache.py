@@ -42,10 +42,11 @@ class LandmarkCache(KeyValueCache):
         blocks, on_disk = slots // self.granule, self._keeping.on_disk
         if on_disk is None:
             on_disk = slots * self.slot_bytes > free_memory(self._keeping.budget)
-        earlier, self._layers, spec = self._layers, [], self._decoder.spec
-        for shape, rotary in zip(spec.attention, spec.rotary, strict=True):
-            width = shape.kv_heads * shape.head_size * self._dtype.itemsize
-            room = (self._file if on_disk else pages)(2 * blocks * self._groups * GROUP * width)
+        spec = self._decoder.spec
+        widths = [shape.kv_heads * shape.head_size * self._dtype.itemsize for shape in spec.attention]
+        rooms = [(self._file if on_disk else pages)(2 * blocks * self._groups * GROUP * width) for width in widths]
+        earlier, self._layers = self._layers, []
+        for shape, rotary, width, room in zip(spec.attention, spec.rotary, widths, rooms, strict=True):
             marks = torch.frombuffer(pages(whole_groups(blocks) * width), dtype=self._dtype)
             if self._retrieval.choice == "random":
                 marks.normal_(generator=torch.Generator().manual_seed(len(self._layers)))

@@ -62,9 +62,8 @@ class Passes(NamedTuple):
         shared = soft_length + (shared_length(some) if len(some) > 1 else 0)
         usual = lengths[lengths.cumsum().searchsorted(USUAL_SHARE * lengths.sum())]
         wanted = settings.micro_batch or max(MICRO_BATCH, (1 + OWN_FOR_EACH_SHARED) * shared)
-        step = (
-            lengths.mean() + soft_length - shared
-        ) * settings.batch_size + 2 * lengths.std() * settings.batch_size**0.5
+        step = settings.batch_size * (lengths.mean() + soft_length - shared)
+        step += 2 * lengths.std() * settings.batch_size**0.5
         return cls(wanted, int(usual) + soft_length, int(lengths[-1]) + soft_length, int(step) + shared)
 
 
@@ -148,10 +147,9 @@ class Fitting:
         settings = self.settings
         state = 2 if settings.optimizer == "adamw" else bool(settings.momentum)
         copies = 2 + state + 2 * settings.keep_best
-        floats = (
-            copies * self.trained + 3 * self.footprint.table_entries * self.footprint.mastered
-        )  # as they are summed
-        return self.budget.used + placement.KERNEL_BYTES + placement.WORKING_BYTES + 4 * floats
+        summands = 3 * self.footprint.table_entries * self.footprint.mastered  # of the tables' gradients
+        process = self.budget.used + placement.KERNEL_BYTES + placement.WORKING_BYTES
+        return process + 4 * (copies * self.trained + summands)
 
     def _token_bytes(self, arithmetic: Arithmetic) -> tuple[float, float]:
         """What a token takes if all layers are kept, and if all are redone."""

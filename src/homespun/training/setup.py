@@ -101,13 +101,8 @@ def make_trainable(
 ) -> None:
     """`known_tokens` is how many the model was trained with. The rows of any others are trained too."""
     network, tokenizer = model.module, model.tokenizer
-    is_new = (
-        network.landmarks
-        and settings.landmarks
-        and not model.blueprint.base_landmarks
-        and len(tokenizer) not in network.tables[0].changed
-    )
-    add_rows(network, known_tokens, len(tokenizer) + bool(is_new))
+    has_row = model.blueprint.base_landmarks or len(tokenizer) in network.tables[0].changed
+    add_rows(network, known_tokens, len(tokenizer) + bool(network.landmarks and not has_row))
     if settings.method == "full":
         model.merge()
         network.unfreeze()
