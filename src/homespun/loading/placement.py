@@ -34,7 +34,7 @@ class Budget(NamedTuple):
         used, free = machine.used_memory(), machine.free_memory()
         aim, limit = used + 0.9 * free, used + free + psutil.swap_memory().free
         if settings.memory:
-            return cls(used, min(aim, 0.97 * settings.memory), min(limit, settings.memory), settings.memory < limit)
+            return cls(used, min(aim, 0.96 * settings.memory), min(limit, settings.memory), settings.memory < limit)
         return cls(used, aim, limit, stated=False)
 
     def shortfall(self, subject: str, needed: float) -> str:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from homespun.machine import trim_heap
+
 Redoable = Callable[[Tensor, bool], Tensor]  # the flag says that its result will not be read
 
 
@@ -29,4 +31,5 @@ class _Recompute(torch.autograd.Function):
             y = ctx.function(x, True)
         if y.requires_grad:
             y.backward(dy)
+        trim_heap()  # memory is short, or this would not be running
         return x.grad, None, None

@@ -99,6 +99,7 @@ class Loop:
                 if self.interrupted.is_set():
                     return None
                 loss = network.loss(batch, self.room.share_to_recompute(len(batch.ids)) if asked is None else asked)
+                trim_heap()
                 loss.backward()
                 total += loss.item()
                 trim_heap()

@@ -34,7 +34,8 @@ class Score(torch.autograd.Function):
         ]
         d_hidden, d_matrix, d_change, d_bias = ctx.slopes
         loss, changed = torch.zeros(()), head.table.changed
-        tiles = -(-len(hidden) // max(48, TILE_BYTES // (4 * head.weight.shape[0])))
+        floats = max(head.weight.shape[0], 3 * (1 + LIKELIEST) * hidden.shape[1])  # for a row: logits, or exact vectors
+        tiles = -(-len(hidden) // max(48, TILE_BYTES // (4 * floats)))
         for tile in torch.arange(len(hidden)).tensor_split(tiles):
             rows = hidden[tile]
             tail = head.centred_logits(rows)
