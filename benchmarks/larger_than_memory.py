@@ -24,7 +24,6 @@ CASES = {
     "default": [],
     "3GB": ["--memory", "3GB"],
     "3GB-evicted": ["--memory", "3GB"],
-    "in-memory": ["--layers", "disk=0"],
 }
 
 
