@@ -24,7 +24,7 @@ def run():
 def imitate():
     processor.BYTE_PRODUCT, processor.REGISTER_BITS, processor.ROWS, processor.PANEL = "vnni", 512, 12, 32
     processor.HEIGHTS = 1, 4, 8, 12
-    from homespun.ops.cpu import byte_tiles, simd
+    from homespun.ops.cpu import byte_tiles, nibble_product, simd
 
     def dot(builder, sums, unsigned, signed):
         wide = ir.VectorType(simd.I32, 64)
@@ -34,6 +34,7 @@ def imitate():
         return sums
 
     byte_tiles._dot, byte_tiles._in_order = dot, lambda builder, value: value
+    nibble_product.FEATURES = ()  # so that codes are looked up in plain IR too
     run()
 
 

@@ -168,6 +168,7 @@ def test_train_does_what_the_plan_says(options, bare_process, deep, out, heard):
     ("options", "mend", "mended"),
     [
         ({"memory": "3MB"}, "--rank 4", {"rank": 4}),
+        ({"memory": "1MB"}, "a larger --memory", {"memory": "1GB"}),
         ({"memory": "4MB"}, "--max-length 100", {"max_length": 100}),
         ({"memory": "6MB", "method": "full"}, "--optimizer adafactor", {"optimizer": "adafactor"}),
     ],

@@ -82,8 +82,8 @@ def on_disk_for_inference(footprint: Footprint, budget: Budget, settings: ModelS
 def places(footprint: Footprint, arithmetic: Arithmetic, on_disk: int) -> list[Place]:
     sizes = footprint.layers(arithmetic)
     shelved = sum(sizes[layer] for layer in spread(on_disk, len(sizes)))
-    in_memory = Place("cpu", len(sizes) - on_disk, footprint.in_memory(arithmetic, on_disk) / MB)
-    return [in_memory, Place("disk", on_disk, shelved / MB)]
+    in_memory = footprint.in_memory(arithmetic, on_disk) + 4 * footprint.entries * footprint.mastered
+    return [Place("cpu", len(sizes) - on_disk, in_memory / MB), Place("disk", on_disk, shelved / MB)]
 
 
 def show_placement(footprint: Footprint, weights: Weights, callbacks: Callbacks) -> None:

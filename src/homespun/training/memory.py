@@ -102,7 +102,7 @@ class Fitting:
         """Why it does not fit, and what would help."""
         if (needed := self.fit(arithmetic).least) <= self.budget.limit:
             return None
-        mends = [mend for mend, other in self._alternatives() if other.fit(arithmetic).least <= self.budget.limit]
+        mends = [mend for mend, other in self._alternatives() if other.fit(arithmetic).least <= other.budget.limit]
         advice = f"It would fit with {', or with '.join(mends)}." if mends else "Choose a smaller model."
         return f"{self.budget.shortfall('Training', needed)} {advice}"
 
