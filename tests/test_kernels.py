@@ -273,7 +273,7 @@ def test_packed_products(kind, tokens, outputs, inputs):
         torch.randn(tokens, outputs),
     )
     weight, matrix = packed(coded), coded.widened()
-    assert error(weight.whole(torch.float32), matrix) < 1e-6
+    assert error(torch.cat([piece.clone() for piece in weight.pieces()]), matrix) < 1e-6
     assert error(weight(x), x @ matrix.T) < 1e-5 and error(weight.backward(dy), dy @ matrix) < 1e-5
     calibration = Calibration.measure(torch.randn(300, inputs), torch.arange(300) == 0)
     widening, plain = weight.for_training(calibration), Int8Weight.of(matrix, calibration)

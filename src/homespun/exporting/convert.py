@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from homespun.callbacks import QUIET, Callbacks, track
@@ -48,12 +47,12 @@ def convert(
     described = Gptq.describe(map(read, track(list(modules), "Checking", callbacks)))
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
+        scheme = Gptq.model_validate(described)
         for module in track(list(modules), "Converting", callbacks):
-            yield from Gptq.model_validate(described).stored(module, read(module))
+            yield from scheme.stored(module, read(module))
 
     with new_folder(out) as aside:
         template = blueprint.prompting.template
         blueprint.prompting.tokenizer.save(aside, template.source if template else None)
-        dtype: torch.dtype = network.tables[0].matrix.dtype
-        network.save_with(aside, dtype, tensors(), quantization_config=described)
+        network.save_with(aside, network.tables[0].matrix.dtype, tensors(), quantization_config=described)
     return out

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from homespun.errors import RunError
 from homespun.machine import free_memory
 from homespun.model.cache import KeyValueCache, layer_cache
 from homespun.model.decoder import Decoder
+from homespun.model.shelf import explained
 from homespun.ops.cpu.memory import pages
 from homespun.ops.landmarks import BlockCache, Retrieval
 from homespun.ops.layout import GROUP, whole_groups
@@ -75,14 +75,10 @@ class LandmarkCache(KeyValueCache):
 
     def _file(self, size: int) -> mmap.mmap:
         folder = self._keeping.folder
-        try:
+        with explained("blocks", folder):
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=folder) as file:
                 file.truncate(size)
                 if hasattr(os, "posix_fallocate"):  # or a full disk would show as a crash
                     os.posix_fallocate(file.fileno(), 0, size)
                 return mmap.mmap(file.fileno(), size)
-        except OSError as error:
-            raise RunError(
-                f"Cannot keep blocks in {folder}: {error.strerror or error}. Choose another --scratch."
-            ) from error

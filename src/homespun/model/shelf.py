@@ -30,6 +30,16 @@ def spread(count: int, layers: int) -> list[int]:
     return [(2 * turn + 1) * layers // (2 * count) for turn in range(count)]
 
 
+@contextmanager
+def explained(what: str, folder: Path) -> Iterator[None]:
+    """Around any use of a scratch file."""
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror or error
+        raise RunError(f"Cannot keep {what} in {folder}: {reason}. Choose another --scratch.") from error
+
+
 class Shelf:
     """A shelved weight points into the buffers of a slot, which it shares with every second layer on the shelf.
 
@@ -49,7 +59,7 @@ class Shelf:
             self._hooks.append(layers[layer].register_forward_pre_hook(partial(self._before_forward, turn)))
             self._hooks.append(layers[layer].register_forward_hook(partial(self._after_forward, turn)))
         if count:
-            with self._explained():
+            with explained("layers", self.folder):
                 folder.mkdir(parents=True, exist_ok=True)
                 self._file: IO[bytes] = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
@@ -105,7 +115,7 @@ class Shelf:
         return self._slots[slot][1]
 
     def _transfer(self, read_or_write: Any, pieces: list[_Piece]) -> None:
-        with self._explained():
+        with explained("layers", self.folder):
             for offset, buffer in sorted(pieces, key=lambda piece: piece.offset):
                 self._file.seek(offset)
                 rest = buffer.numpy().data
@@ -113,12 +123,3 @@ class Shelf:
                     if not (count := read_or_write(rest)):
                         raise OSError("it ends too early")
                     rest = rest[count:]
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(
-                f"Cannot keep layers in {self.folder}: {error.strerror or error}. Choose another --scratch."
-            ) from error

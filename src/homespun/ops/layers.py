@@ -118,12 +118,6 @@ class PiecewiseWeight(Weight):
             dx.addmm_(part, piece)
         return dx
 
-    def whole(self, dtype: torch.dtype) -> Tensor:
-        matrix = torch.empty(self.shape, dtype=dtype)
-        for piece, part in zip(self.pieces(), matrix.split(self.ROWS_AT_ONCE), strict=True):
-            part.copy_(piece)
-        return matrix
-
 
 class StreamedWeight(PiecewiseWeight):
     """Holds nothing: the matrix is read from its checkpoint for each product."""
