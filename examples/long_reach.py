@@ -95,11 +95,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("texts", nargs="+", type=Path, help="varied running text, half a million tokens or more")
     parser.add_argument("--out", required=True)
-    parser.add_argument("--steps", type=int, default=900)
+    parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--plain", action="store_true", help="the same training without landmarks, to compare with")
     arguments = parser.parse_args()
     options = {"steps": arguments.steps, "batch_size": 4, "lr": 1.5e-3, "rank": 32, "schedule": "cosine-floor"}
-    options |= {"landmarks": None if arguments.plain else BLOCK, "samples": 0}
+    options |= {"landmarks": None if arguments.plain else BLOCK, "precision": "int8", "samples": 0}
     data = list(examples(arguments.texts, 4 * arguments.steps + 16))
     with Display(quiet=False) as shown:
         show_training(homespun.train(MODEL, data, arguments.out, callbacks=shown, **options), arguments.out)
