@@ -10,6 +10,9 @@ from served import serving
 import homespun
 
 transformers.logging.disable_progress_bar()
+if not os.environ.get("HOMESPUN_TEST_GPU"):  # the tests hold the CPU's results to the last bit
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
 
 
 @pytest.fixture(scope="session")

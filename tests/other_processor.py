@@ -52,15 +52,15 @@ def compile():
         return launch
 
     jit.kernel = only_compiled
-    from homespun.model.packing import in_nf4
+    from homespun.model.packing import in_nf4, packed
+    from homespun.ops.calibration import Calibration
     from homespun.ops.cpu import probe
-    from homespun.ops.cpu.int8_matrix import Calibration
     from homespun.ops.cpu.ops import CpuOps
     from homespun.ops.layers import FloatWeight, Head, TokenTable, frozen
     from homespun.ops.layout import Attention, LayerCache, Layout, Segment
 
     probe.int8_is_right()
-    weight, calibration = in_nf4(lambda: torch.ones(16, 64))[1](), Calibration(*torch.ones(3, 64))
+    weight, calibration = packed(in_nf4(torch.ones(16, 64))), Calibration(*torch.ones(3, 64))
     for form in weight.for_training, weight.for_inference:
         form(calibration)(torch.ones(1, 64))
     qkv, matrix = torch.zeros(4, 48, requires_grad=True), frozen(torch.zeros(32, 16))

@@ -7,9 +7,11 @@ import torch.nn.functional as F
 from homespun.formats.bit_packing import pack
 from homespun.formats.coded import Coded
 from homespun.model.packing import packed
+from homespun.model.sources import StreamedWeight
+from homespun.ops.calibration import Calibration
 from homespun.ops.cpu import nf4, processor
 from homespun.ops.cpu.int8 import Int8Weight
-from homespun.ops.cpu.int8_matrix import Calibration, Int8Matrix
+from homespun.ops.cpu.int8_matrix import Int8Matrix
 from homespun.ops.cpu.jit import Tape
 from homespun.ops.cpu.memory import NO_VECTOR
 from homespun.ops.cpu.ops import CpuOps
@@ -23,7 +25,6 @@ from homespun.ops.layers import (
     LowRank,
     Nonlinearity,
     Norm,
-    StreamedWeight,
     TokenTable,
     frozen,
 )
@@ -219,7 +220,7 @@ def test_score(tokens, vocabulary, int8):
         ),
     )
     trained = [hidden, matrix.requires_grad_(), exact.bias.requires_grad_()]
-    table.change, exact.weight.master = None, lambda: matrix
+    table.change, exact.weight.master = None, matrix
     assert_same_op(lambda ops: ops.score(hidden, exact, targets), trained, tolerance=5e-5)
 
 

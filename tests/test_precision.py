@@ -58,7 +58,7 @@ def test_a_later_check_can_fall_back_and_a_resumed_run_follows_it(
                 monkeypatch.setattr(precision, name, 1.1 if 4 <= step.step < total else 0.992)
 
     listener = Stricter()
-    monkeypatch.setattr("homespun.training.loop.CHECK_EVERY", 500)
+    monkeypatch.setattr("homespun.training.precision.CHECK_EVERY", 500)
     assert tiny.train(llama, pairs, tmp_path / "unbroken", steps=10, callbacks=listener).precision == "fp32"
     assert any("had fallen" in message for message in listener.messages)
     listener.stop_after = 3
@@ -142,3 +142,14 @@ def test_generation_in_int8_is_close_to_transformers_on_a_real_model():
     with torch.no_grad():
         exact = tiny.reference(name)(torch.tensor([ids])).logits[0].log_softmax(dim=1)
     assert torch.kl_div(model.logits(ids).log_softmax(dim=1), exact, log_target=True).sum(dim=1).mean() <= 0.005
+
+
+def test_a_run_with_new_landmarks_moves_back_up(int8_is_fast, llama, pairs, tmp_path, heard, monkeypatch):
+    monkeypatch.setattr(precision, "CHECK_EVERY", 300)
+    monkeypatch.setattr(heard, "on_step", lambda step, total: monkeypatch.setattr(precision, "ACCEPTED", 0.9))
+    for options, reached in ({"landmarks": 7}, "int8"), ({}, "fp32"):
+        for name in "ACCEPTED", "AIMED_AT":
+            monkeypatch.setattr(precision, name, 1.1)
+        heard.messages.clear()
+        assert tiny.train(llama, pairs, tmp_path / reached, steps=3, callbacks=heard, **options).precision == reached
+        assert "Precision: fp32." in heard.messages

@@ -35,7 +35,7 @@ Config = Annotated[Path | None, Parameter(help="A TOML or YAML file of settings.
 
 
 @app.command(sort_key=1)
-@with_flags(settings.TrainSettings)
+@with_flags(settings.TrainSettings, but=("shards",))
 def train(
     model: Model, /, *data: Data, out: Annotated[Path, Parameter(help="The run folder.", group=MAIN)],
     config: Config = None, quiet: Quiet = False, json: Json = False, **flags: Any,
@@ -47,6 +47,8 @@ def train(
             result = homespun.train(model, data, out, chosen, callbacks=shown)
     except KeyboardInterrupt:
         _fail(f"Stopped. The same command goes on from the last checkpoint in {out}.", 130)
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0":
+        return
     if json:
         _print_json(result.model_dump())
     else:
@@ -54,7 +56,7 @@ def train(
 
 
 @app.command(sort_key=2)
-@with_flags(settings.PreviewSettings)
+@with_flags(settings.PreviewSettings, but=("shards",))
 def data(
     model: Model,
     /,
@@ -72,7 +74,7 @@ def data(
 
 
 @app.command(sort_key=2.5)
-@with_flags(settings.TrainSettings)
+@with_flags(settings.TrainSettings, but=("shards",))
 def plan(
     model: Model, /, *data: AnyData,
     out: Annotated[Path | None, Parameter(show=False)] = None,  # so that a train command can be planned as it is
@@ -147,7 +149,7 @@ def serve(model: Model, /, *, quiet: Quiet = False, **flags: Any) -> None:
 
 
 @app.command(sort_key=7)
-@with_flags(settings.ExportSettings)
+@with_flags(settings.ExportSettings, but=("shards",))
 def export(
     model: Model, /, *,
     to: Annotated[settings.ExportForm, Parameter(help="A whole model, or a soft prompt file.", group=MAIN)],
@@ -163,7 +165,7 @@ def export(
 
 
 @app.command(sort_key=8)
-@with_flags(settings.QuantizeSettings)
+@with_flags(settings.QuantizeSettings, but=("shards",))
 def quantize(
     model: Model, /, *, out: Annotated[Path, Parameter(help="The folder to write.", group=MAIN)],
     quiet: Quiet = False, json: Json = False, **flags: Any,
@@ -178,7 +180,7 @@ def quantize(
 
 @app.command(sort_key=9)
 def convert(
-    source: Annotated[Path, Parameter(help="A .pt or .safetensors file from GPTQ-for-LLaMa.")], /, *,
+    source: Annotated[Path, Parameter(help="A file from GPTQ-for-LLaMa, or a folder from mesh-transformer-jax.")], /, *,
     out: Annotated[Path, Parameter(help="The folder to write.", group=MAIN)],
     base: Annotated[
         str | None, Parameter(help="The model whose config and tokenizer it has. By default, its folder.", group=MAIN)
@@ -205,6 +207,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail(f"Error: {error}")
     except MemoryError:
         _fail("Error: There is not enough memory. Try a lower --max-length, or a smaller model.")
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, which need not be imported
+            raise
+        _fail("Error: The GPU's memory ran out. Give a --memory below what it has free, or a lower --max-length.")
     except KeyboardInterrupt:
         _fail("Stopped.", 130)
     except BrokenPipeError:  # as after `| head`; Python would complain again while it flushes

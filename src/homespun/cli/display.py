@@ -115,7 +115,8 @@ def show_training(result: "Training", out: object) -> None:
         lines.append(f"Held-out loss: {result.eval_loss_before:.4f} before, {result.eval_loss:.4f} after.")
     lines.append(
         f"{result.steps:,} steps in {_duration(result.seconds)}, at {result.tokens_per_second:,.0f} tokens/s in "
-        f"{result.precision}, with {result.peak_memory_mb:,.0f} MB at most."
+        f"{result.precision}, with {result.peak_memory_mb:,.0f} MB at most"
+        + (f", and {result.peak_device_memory_mb:,.0f} MB on the GPU." if result.peak_device_memory_mb else ".")
     )
     output.print("\n".join([*lines, f"Saved in {out}, with a report.html."]), soft_wrap=True)
 

@@ -43,7 +43,7 @@ def with_flags(settings: type[Settings], but: Collection[str] = ()) -> Callable[
                 name=[flag(name), "-n"] if name == "n" else flag(name),
                 help=field.description,
                 group=next((group for owner, group in _GROUPS.items() if name in owner.model_fields), MAIN),
-                negative=None if default is True or name in ("recompute", "blocks_on_disk") else (),
+                negative=None if default is True or name in ("recompute", "blocks_on_disk", "fsdp") else (),
                 show_default=default not in (None, (), "") and default is not False,
                 consume_multiple=name in ("soft_ids", "ban_tokens"),
                 allow_leading_hyphen=name in ("stop", "ban", "choices"),

@@ -41,16 +41,16 @@ def mean_loss(network: Network, examples: Examples, callbacks: Callbacks) -> flo
 
 def _losses(network: Network, examples: list[Example]) -> Iterator[tuple[Tensor, int]]:
     """Sums, and their numbers of targets. What is longer than the window of landmarks is read as generation would."""
-    window = network.landmarks.window if network.landmarks else math.inf
+    window = network.landmarks.window if network.landmarks else 0 if network.scores_through_cache else math.inf
     if short := [example for example in examples if len(example.ids) <= window]:
         for batch in micro_batches(short, TOKENS_AT_ONCE, for_each_shared=4):
             yield network.loss(batch), len(batch.scored)
     for example in examples:
         if len(example.ids) > window:
-            yield from _losses_by_retrieval(network, example)
+            yield from _losses_through_cache(network, example)
 
 
-def _losses_by_retrieval(network: Network, example: Example) -> Iterator[tuple[Tensor, int]]:
+def _losses_through_cache(network: Network, example: Example) -> Iterator[tuple[Tensor, int]]:
     ids, cache = torch.from_numpy(example.ids).long(), network.new_cache()
     cache.resize(cache.whole(len(ids)), 0)
     step = -(-SCORED_AT_ONCE // cache.stride) * cache.stride
@@ -58,4 +58,4 @@ def _losses_by_retrieval(network: Network, example: Example) -> Iterator[tuple[T
         stop = min(start + step, len(ids) - 1)
         scored = torch.from_numpy(np.flatnonzero(example.trained[start + 1 : stop + 1]))
         logits, _ = network(Batch(ids[start:stop], Layout((Segment(0, stop - start, 0, stop),)), scored), cache)
-        yield F.cross_entropy(logits, ids[start + 1 + scored], reduction="sum"), len(scored)
+        yield F.cross_entropy(logits.cpu(), ids[start + 1 + scored], reduction="sum"), len(scored)

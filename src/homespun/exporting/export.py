@@ -22,6 +22,7 @@ def export(
 ) -> Path:  # fmt: skip
     """`options` are those of `ExportSettings`."""
     settings, out = ExportSettings.of(settings, options, {"to": to}), Path(out).expanduser()
+    settings = ExportSettings.of(settings, {"device": "cpu"})  # it only reads, adds and writes
     require_free(out, may_be_empty=to == "merged")
     if to == "gguf" and set(out.name) & set('"\r\n'):
         raise SettingsError("A Modelfile cannot name a file with a quote or a line break in it. Choose another --out.")

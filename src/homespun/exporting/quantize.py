@@ -28,6 +28,7 @@ from homespun.model.naming import Part
 from homespun.model.native import NativeNetwork
 from homespun.model.spec import LINEARS
 from homespun.ops.layers import FloatWeight
+from homespun.ops.portable import PortableOps
 from homespun.settings import ModelSettings, QuantizeSettings
 
 OWN_TEXT_TOKENS = 256  # in each text that the model writes for its own calibration
@@ -101,27 +102,29 @@ def _round_layers(
 ) -> Iterator[tuple[Part, Rounded]]:
     """Each layer is calibrated on what the rounded layers before it give."""
     decoder, spec = network.decoder, network.decoder.spec
+    ops = decoder.ops if network.device.is_host else PortableOps()  # compiled ones would not call the hooks below
     entered = [decoder.enter(network.embed(batch.ids), batch.layout.positions) for batch in batches]
     states = [x for x, _ in entered]
 
     def outputs(index: int) -> Iterator[Tensor]:
         for x, batch, (_, rotations) in zip(states, batches, entered, strict=True):
             rotation = rotations[spec.rotary[index]] if rotations else None
-            yield decoder.layers[index](x, decoder.ops, batch.layout, rotation)[0]
+            yield decoder.layers[index](x, ops, batch.layout, rotation)[0]
 
     for index in track(range(spec.layers), "Quantising", callbacks):
         linears = {name: getattr(decoder.layers[index], name) for name in LINEARS}
         sources = {name: linear.weight for name, linear in linears.items()}
-        moments = {name: torch.zeros(source.shape[1], source.shape[1]) for name, source in sources.items()}
+        moments = {name: states[0].new_zeros(source.shape[1], source.shape[1]) for name, source in sources.items()}
         hooks = []
         for name, linear in linears.items():
-            linear.weight = FloatWeight(sources[name].read().to(torch.float32, copy=True))
+            linear.weight = FloatWeight(sources[name].read().to(network.device.place, torch.float32, copy=True))
             hooks.append(linear.weight.register_forward_pre_hook(partial(_add_moments, moments[name])))
         deque(outputs(index), maxlen=0)
         for (name, linear), hook in zip(linears.items(), hooks, strict=True):
             hook.remove()
             rounded = round_with_feedback(linear.weight.matrix, moments.pop(name), bits, group_size)
             linear.weight.matrix.copy_(rounded.widened())
+            rounded = Rounded(*(tensor.cpu() for tensor in rounded))
             yield from ((part, rounded) for part in network.names.parts(spec, index, name))
         for state, output in zip(states, outputs(index), strict=True):
             state.copy_(output)

@@ -77,5 +77,5 @@ def model_folder(model: Model, out: Path, rounding: str, mend: str, callbacks: C
         yield folder
         if record := model.blueprint.record:  # it says how to speak to the model; its result quotes the user's data
             record.model_copy(update={"result": None}).write(folder)
-        plain = ModelSettings(trust_remote_code=model.settings.trust_remote_code)
+        plain = ModelSettings(trust_remote_code=model.settings.trust_remote_code, device=model.settings.device)
         trial.compare(Model(find_model(folder, plain, QUIET), plain, QUIET), rounding, mend, callbacks)

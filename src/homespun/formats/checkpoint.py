@@ -21,11 +21,15 @@ REMAP_BYTES = 2**28  # the pages of a mapped file count as ours until it is clos
 
 class _SafetensorsFile:
     def __init__(self, path: Path) -> None:
-        self._file = safetensors.safe_open(path, "pt", backend="pread")
+        self._path, self._file = path, safetensors.safe_open(path, "pt", backend="pread")
         self.shapes = {name: tuple(self._file.get_slice(name).get_shape()) for name in self._file.offset_keys()}
 
     def read(self, name: str) -> Tensor:
         return self._file.get_tensor(name)
+
+    def mapped(self, name: str) -> Tensor:
+        with safetensors.safe_open(self._path, "pt") as file:
+            return file.get_tensor(name)
 
 
 class _PickleFile:
@@ -47,9 +51,12 @@ class _PickleFile:
     def read(self, name: str) -> Tensor:
         if not self._mapped:
             return self._tensors[name]
-        tensor = self._tensors[name].clone()
+        return self.mapped(name).clone()
+
+    def mapped(self, name: str) -> Tensor:
+        tensor = self._tensors[name]
         self._touched += tensor.nbytes
-        if self._touched > REMAP_BYTES:
+        if self._mapped and self._touched > REMAP_BYTES:
             self._open()
         return tensor
 
@@ -64,6 +71,10 @@ class Checkpoint:
 
     def read(self, name: str) -> Tensor:
         return self._files[name].read(name)
+
+    def mapped(self, name: str) -> Tensor:
+        """Only what is looked at is read."""
+        return self._files[name].mapped(name)
 
 
 def write_checkpoint(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
@@ -80,7 +91,7 @@ def write_checkpoint(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> Non
     for name, tensor in tensors:
         if shard and sum(held.nbytes for held in shard.values()) + tensor.nbytes > SHARD_BYTES:
             write(f"model-{(count := count + 1):05}.safetensors")
-        shard[name], size = tensor, size + tensor.nbytes
+        shard[name], size = tensor.cpu(), size + tensor.nbytes
     write(f"model-{count + 1:05}.safetensors" if count else "model.safetensors")
     if count:
         write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": files})

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from homespun.formats.bit_packing import unpack
+from homespun.formats.bit_packing import pack, unpack
 
 
 class Grid(NamedTuple):
@@ -61,6 +61,25 @@ class Coded(NamedTuple):
         if outputs is None:
             return self
         return self._replace(words=self.words[:, outputs], scales=self.scales[:, outputs], zeros=self.zeros[:, outputs])
+
+    def narrowed(self, inputs: slice) -> "Coded | None":
+        """None unless those inputs fill whole words."""
+        kept, groups = self.groups[inputs].unique(return_inverse=True)
+        if len(groups) * self.bits % 32:
+            return None
+        words = self.words if len(groups) == len(self.groups) else pack(self.codes()[inputs], self.bits)
+        return Coded(words, self.scales[kept], self.zeros[kept], groups, self.levels)
+
+    def in_blocks(self, block: int) -> "tuple[Coded, Tensor] | None":
+        """With its inputs in order of their groups and in 4 bits at least, and that order. None if a block is mixed."""
+        groups, order = self.groups.sort(stable=True)
+        if len(groups) % block or not torch.equal(groups[::block], groups[block - 1 :: block]):
+            return None
+        if self.bits >= 4 and torch.equal(groups, self.groups):
+            return self, order
+        bits = max(self.bits, 4)
+        levels = self.levels if bits == self.bits else torch.arange(2.0**bits)
+        return self._replace(words=pack(self.codes()[order], bits), groups=groups, levels=levels), order
 
     @classmethod
     def joined(cls, parts: Sequence["Coded"]) -> "Coded | None":

@@ -73,6 +73,6 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
-    dense = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+    dense = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with replacing(path) as aside:
         safetensors.torch.save_file(dense, aside, metadata={"format": "pt", **metadata})

@@ -280,9 +280,9 @@ class WidenedCheckpoint:
                 raise ValueError(f"it comes to {list(shape)}")
         return coded
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str, mapped: bool = False) -> Tensor:
         if not self.is_coded(name):
-            return self._stored.read(name)
+            return self._stored.mapped(name) if mapped else self._stored.read(name)
         matrix = self.read_coded(name).widened()
         return matrix.T if self._transposed else matrix
 

@@ -1,5 +1,6 @@
 """One answer as it is being written, and the hooks that can steer it."""
 
+import copy
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -88,6 +89,14 @@ class Continuation:
     def room(self) -> int:
         """How many more tokens it may gain. The last one needs no position."""
         return min(self.settings.max_tokens - len(self.token_ids), self.model.context_length - len(self.context) + 1)
+
+    @property
+    def is_steered(self) -> bool:
+        """By more than its samplers."""
+        return bool(self._hooks or self._constraints)
+
+    def coming_draws(self, count: int) -> np.ndarray:
+        return copy.deepcopy(self._random).random(count)
 
     def change(self, **options: Any) -> None:
         """Other settings, from the next token that is chosen."""

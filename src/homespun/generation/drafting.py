@@ -18,7 +18,8 @@ def open_draft(
     if draft is None:
         return None
     hub = HubSettings.of(settings, {"revision": None})
-    small = draft if isinstance(draft, Model) else load(draft, ModelSettings.of(hub), callbacks=callbacks)
+    own = ModelSettings.of(hub, {"device": "cpu" if model.settings.device == "tpu" else model.settings.device})
+    small = draft if isinstance(draft, Model) else load(draft, own, callbacks=callbacks)
     if not (isinstance(model.module, NativeNetwork) and isinstance(small.module, NativeNetwork)):
         raise SettingsError("--draft needs our own decoder, and one of the two models runs through Transformers.")
     vocabulary = min(len(model.tokenizer), len(small.tokenizer))

@@ -145,9 +145,8 @@ class Engine:
     def _advance(self, lanes: list[_Lane]) -> list[Continuation]:
         """One pass, for lanes with the same adapter."""
         try:
-            batch, taken = self._plan(lanes)
             with torch.no_grad(), lanes[0].answer.model.active():
-                logits = self._network(batch, self._slots.cache)[0].numpy()
+                logits, taken = self._run_ahead(lanes) if self._can_run_ahead(lanes) else self._one_pass(lanes)
         except Exception as error:  # noqa: BLE001 - each answer's owner gets it
             for lane in lanes:
                 lane.answer.fail(error)
@@ -162,6 +161,31 @@ class Engine:
             moved.append(lane.answer)
             row += rows
         return moved
+
+    def _one_pass(self, lanes: list[_Lane]) -> tuple[np.ndarray, list[tuple[_Lane, int]]]:
+        batch, taken = self._plan(lanes)
+        return self._network(batch, self._slots.cache)[0].cpu().numpy(), taken
+
+    def _can_run_ahead(self, lanes: list[_Lane]) -> bool:
+        is_free = len(lanes) <= self._slots.cache.lanes_ahead and not self._waiting
+        return is_free and all(lane.unread == 1 and not lane.answer.is_steered for lane in lanes)
+
+    def _run_ahead(self, lanes: list[_Lane]) -> tuple[np.ndarray, list[tuple[_Lane, int]]]:
+        """The device samples for itself, for several steps. What it picks is then checked like any other guess."""
+        from homespun.generation.mesh_samplers import chooser, state_of
+
+        cache, network, answers = self._slots.cache, self._network, [lane.answer for lane in lanes]
+        counts = [min(cache.steps_ahead, lane.answer.room, len(lane.block.tokens) - lane.known + 1) for lane in lanes]
+        layout = Layout(tuple(lane.block.segment(row, 1) for row, lane in enumerate(lanes)))
+        batch = Batch(torch.tensor([answer.context[-1] for answer in answers]), layout, torch.arange(len(lanes)))
+        state = state_of(answers, cache.lanes_ahead, cache.steps_ahead, network.vocabulary)
+        tokens, logits = cache.run_ahead(
+            batch, network.guest, counts, chooser(answers[0].settings.sampler_order), state
+        )
+        for lane, own, count in zip(lanes, tokens, counts, strict=False):
+            lane.guesses = own[: count - 1].tolist()
+        rows = [own[:count] for own, count in zip(logits, counts, strict=True)]
+        return np.concatenate(rows), list(zip(lanes, counts, strict=True))
 
     def _plan(self, lanes: list[_Lane]) -> tuple[Batch, list[tuple[_Lane, int]]]:
         """Answers under way go first, and prompts fill the rest. Also gives how many tokens each lane has in it."""

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from homespun.data.packing import common_length
-from homespun.machine import free_memory
 from homespun.model.network import Network
 from homespun.ops.layout import Segment
 
@@ -41,7 +40,7 @@ class Slots:
         self.cache, self._reuses = network.new_cache(), network.reuses_slots
         self._blocks: list[Block] = []  # of the idle ones, the last to end comes last
         self._size = self._used = 0
-        self._most = free_memory(network.budget) // 2 // self.cache.slot_bytes  # unless one sequence needs more
+        self._most = network.free_memory() // 2 // self.cache.slot_bytes  # unless one sequence needs more
 
     def best_match(self, tokens: np.ndarray, adapter: Hashable) -> tuple[Block | None, int]:
         """The block that knows most of `tokens`, and how many. The last one is always left to be worked out."""

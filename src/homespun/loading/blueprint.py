@@ -17,6 +17,7 @@ from homespun.formats.quantized import scheme_of
 from homespun.formats.record import Record
 from homespun.formats.soft_prompts import read_soft_prompt
 from homespun.loading.landmarks import require_suitable, retrieval_for
+from homespun.model.devices import Device
 from homespun.model.families import FAMILIES
 from homespun.model.families.base import Family
 from homespun.model.footprint import Footprint
@@ -27,7 +28,7 @@ from homespun.text.template import ChatTemplate
 from homespun.text.tokenizer import Tokenizer
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
-_OWN_DECODER_ONLY = ("memory", "layers", "recompute")
+_OWN_DECODER_ONLY = ("memory", "layers", "recompute", "shards", "fsdp")
 
 
 @dataclass
@@ -64,11 +65,11 @@ class Blueprint:
         scheme = scheme_of(self.config, self.base.folder)
         return scheme.grid if scheme else NF4_GRID if self.rounded else None
 
-    def footprint(self, backward: bool, mastered: bool = False) -> Footprint:
+    def footprint(self, device: Device, backward: bool, mastered: bool = False) -> Footprint:
         assert self.family
         is_narrow = (self.config.get("dtype") or self.config.get("torch_dtype")) in ("float16", "bfloat16")
         spec = replace(self.family.spec(), vocabulary=self.vocabulary)
-        return Footprint(spec, None if mastered else self.grid, 2 if is_narrow else 4, backward, mastered)
+        return Footprint(spec, device, None if mastered else self.grid, 2 if is_narrow else 4, backward, mastered)
 
     @property
     def context_length(self) -> int:

@@ -15,9 +15,10 @@ import safetensors.numpy
 import torch
 
 from homespun.model.weights import Arithmetic, Weights
+from homespun.ops.calibration import Calibration
 from homespun.ops.cpu import jit, processor
 from homespun.ops.cpu.int8 import Int8Weight
-from homespun.ops.cpu.int8_matrix import Calibration, Int8Matrix, Panels
+from homespun.ops.cpu.int8_matrix import Int8Matrix, Panels
 from homespun.ops.cpu.quantize import Conditioning
 
 ENTRIES = 6

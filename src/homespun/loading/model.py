@@ -19,16 +19,19 @@ from homespun.formats.peft import write_peft
 from homespun.formats.quantized import scheme_of
 from homespun.loading.blueprint import Blueprint, blueprint_of, find_model
 from homespun.loading.landmarks import NO_RETRIEVAL, retrieval_for
-from homespun.loading.placement import Budget, on_disk_for_inference, scratch_folder, show_placement
+from homespun.loading.placement import Budget, scratch_folder, shelving_for_inference, show_placement
 from homespun.loading.precision import use_for_inference
+from homespun.loading.splitting import open_split
 from homespun.methods.adapting import Outfit, attach, extract, is_adapted, wearing, without_adapter
 from homespun.model.block_cache import Keeping
 from homespun.model.build import Reader
+from homespun.model.devices import find_device
 from homespun.model.native import NativeNetwork
 from homespun.model.network import Network
-from homespun.model.weights import FLOAT_TYPES, Arithmetic
-from homespun.ops.cpu.ops import CpuOps
+from homespun.model.split import SplitNetwork
+from homespun.model.weights import Arithmetic
 from homespun.ops.landmarks import Retrieval
+from homespun.ops.layers import FLOAT_TYPES
 from homespun.settings import FloatType, ModelSettings
 from homespun.text.prompting import Prompt
 from homespun.text.template import Tools
@@ -99,6 +102,7 @@ class Model:
     def active(self) -> Iterator[None]:
         """Meanwhile `module` is this model, and no other thread uses it."""
         with self.shared.lock, wearing(self.module, self.outfit) if self.outfit else nullcontext():
+            self.module.device.select()
             yield
 
     @property
@@ -141,6 +145,8 @@ class Model:
         """Moves the adapter into the weights."""
         if self.soft_length:
             raise SettingsError("A soft prompt cannot be merged into weights. It exports to kobold and mkultra.")
+        if self.settings.is_split:
+            raise SettingsError("A model that is split over devices cannot be merged. Export it merged, and load that.")
         if self.shared.guests:
             raise SettingsError("These weights also serve models from with_adapter. Load the adapter anew to merge it.")
         with self.active():
@@ -206,15 +212,22 @@ def load(
 
 
 def open_model(blueprint: Blueprint, settings: ModelSettings, callbacks: Callbacks) -> Model:
-    budget, footprint = Budget.measure(settings), blueprint.family and blueprint.footprint(backward=False)
+    if settings.is_split:
+        model = Model(blueprint, settings, callbacks)
+        callbacks.on_message(cast(SplitNetwork, model.module).start())
+        return model
+    budget, device = Budget.measure(settings), find_device(settings.device)
+    footprint = blueprint.family and blueprint.footprint(device, backward=False)
     if footprint:  # what cannot fit is refused before it is downloaded
-        likely = Arithmetic("int8" if settings.precision == "auto" else settings.precision)
-        on_disk_for_inference(footprint, budget, settings, likely)
+        likely = "int8" if device.is_host else device.half
+        shelving_for_inference(
+            footprint, budget, settings, Arithmetic(likely if settings.precision == "auto" else settings.precision)
+        )
     model = Model(blueprint, settings, callbacks)
     weights = model.module.weights if isinstance(model.module, NativeNetwork) else None
     if footprint and weights:
         weights.place_by(
-            lambda chosen: on_disk_for_inference(replace(footprint, grid=weights.grid), budget, settings, chosen),
+            lambda chosen: shelving_for_inference(replace(footprint, grid=weights.grid), budget, settings, chosen),
             scratch_folder(settings),
         )
     with without_adapter(model.module):  # so that all adapters find the same weights, in memory and on disk
@@ -259,14 +272,17 @@ def base_of(model: Model, settings: ModelSettings, callbacks: Callbacks) -> Mode
 
 
 def _open_network(blueprint: Blueprint, settings: ModelSettings, callbacks: Callbacks) -> Network:
+    if settings.is_split:
+        return open_split(blueprint, settings)
+    (device := find_device(settings.device)).select()
     blueprint.base.fetch_weights(code=settings.trust_remote_code)
     if blueprint.family:
         scheme = scheme_of(blueprint.config, blueprint.base.folder)
-        return NativeNetwork(Reader(blueprint.family, blueprint.base.folder, scheme), blueprint.config, CpuOps())
+        return NativeNetwork(Reader(blueprint.family, blueprint.base.folder, scheme), blueprint.config, device)
     from homespun.model.foreign import ForeignNetwork
 
     network = ForeignNetwork(
-        blueprint.config, blueprint.base.folder, blueprint.context_length, settings.trust_remote_code
+        blueprint.config, blueprint.base.folder, blueprint.context_length, settings.trust_remote_code, device
     )
     callbacks.on_message(f"{blueprint.why_foreign} It runs through Transformers, which is slower.")
     return network

@@ -15,9 +15,10 @@ from homespun.loading.blueprint import Blueprint
 from homespun.loading.int8_cache import Int8Cache, Verdict
 from homespun.model.native import NativeNetwork
 from homespun.model.network import Network
-from homespun.model.weights import FLOAT_TYPES, Arithmetic
+from homespun.model.weights import Arithmetic
 from homespun.ops.cpu import probe
 from homespun.ops.cpu.processor import BYTE_PRODUCT
+from homespun.ops.layers import FLOAT_TYPES
 from homespun.settings import Precision
 from homespun.text.template import ChatTemplate
 from homespun.text.tokenizer import Tokenizer
@@ -50,16 +51,18 @@ SMALLEST_MODEL = 5_000_000  # weights; with fewer, the products are not where ti
 def use_for_inference(
     network: Network, blueprint: Blueprint, fingerprint: str, precision: Precision, callbacks: Callbacks
 ) -> None:
+    device = network.device
     may_be_int8 = precision == "int8" or (precision == "auto" and BYTE_PRODUCT != "portable")
     if (
         may_be_int8
+        and device.is_host
         and isinstance(network, NativeNetwork)
         and sum(network.weights.sizes.values()) >= SMALLEST_MODEL
         and _use_int8(network, blueprint, fingerprint, precision == "auto", callbacks)
     ):
         return
     sample = _calibration(blueprint.prompting.tokenizer, network) if precision == "int8" else []
-    arithmetic = arithmetic_for(network, "fp32" if precision == "auto" else precision, sample, False, callbacks)
+    arithmetic = arithmetic_for(network, device.half if precision == "auto" else precision, sample, False, callbacks)
     use(network, arithmetic, False, callbacks)
 
 
@@ -129,8 +132,8 @@ def arithmetic_for(
         return Arithmetic(precision)
     if not isinstance(network, NativeNetwork):
         raise SettingsError("--precision int8 needs our own decoder, and this model runs through Transformers.")
-    if not probe.int8_is_right():
-        raise SettingsError("--precision int8 gives wrong products on this processor. Use --precision fp32.")
+    if problem := network.device.why_no_int8(bool(network.weights.grid)):
+        raise SettingsError(f"--precision int8 {problem}. Use --precision {network.device.half}.")
     batch = pack(sample)
     if not network.weights.arithmetic:
         network.weights.hold(Arithmetic(precision, network.weights.unfit_for_int8), backward, callbacks)

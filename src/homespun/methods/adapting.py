@@ -23,7 +23,9 @@ def attach(network: Network, adapter: Adapter) -> None:
     if (rows := adapter.soft_prompt) is not None:
         if rows.shape[1] != (width := network.tables[0].matrix.shape[1]):
             raise ModelError(f"{adapter.origin} is for another model: its rows are {rows.shape[1]} wide, not {width}.")
-        network.soft_prompt = nn.Parameter(rows * (network.embedding_scale if adapter.unscaled else 1))
+        network.soft_prompt = nn.Parameter(
+            rows.to(network.device.place) * (network.embedding_scale if adapter.unscaled else 1)
+        )
 
 
 def extract(network: Network) -> Adapter:
@@ -31,7 +33,7 @@ def extract(network: Network) -> Adapter:
     extract_lora(network, adapter)
     extract_rows(network, adapter)
     if network.soft_prompt is not None:
-        adapter.soft_prompt = network.soft_prompt.detach()
+        adapter.soft_prompt = network.soft_prompt.detach().cpu()
     return adapter
 
 

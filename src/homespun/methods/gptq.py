@@ -24,7 +24,7 @@ class Rounded(NamedTuple):
 
 def round_to_nearest(matrix: Tensor, importance: Tensor, bits: int, group_size: int) -> Rounded:
     """Each group gets the scale with the least squared error, each input weighed by its `importance`."""
-    half, groups = 2 ** (bits - 1), torch.arange(matrix.shape[1]) // group_size
+    half, groups = 2 ** (bits - 1), torch.arange(matrix.shape[1], device=matrix.device) // group_size
     blocks, weights = (
         F.pad(part, (0, -len(groups) % group_size)).unflatten(-1, (-1, group_size)) for part in (matrix, importance)
     )
@@ -49,11 +49,12 @@ def round_with_feedback(matrix: Tensor, moments: Tensor, bits: int, group_size: 
     spread = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(damped)), upper=True)
     spread /= spread.diagonal().clone()[:, None]
     columns, own_scales = matrix.T[order].contiguous(), scales.float().T.contiguous()
-    steps = torch.empty(columns.shape, dtype=torch.int8)
+    steps = torch.empty_like(columns, dtype=torch.int8)
+    group_of = groups[order].tolist()
     for start in range(0, len(order), BLOCK):
         stop = min(start + BLOCK, len(order))
         for index in range(start, stop):
-            scale = own_scales[groups[order[index]]]
+            scale = own_scales[group_of[index]]
             column = columns[index].addmv_(columns[start:index].T, spread[start:index, index], alpha=-1)
             steps[index] = rounded = (column / scale).round_().clamp_(-half, half - 1)
             column.sub_(rounded * scale)  # from now on it is the error

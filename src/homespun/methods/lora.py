@@ -47,7 +47,7 @@ def attach_lora(network: Network, adapter: Adapter, unplaced: dict[str, Factors]
             up[part.start : part.stop] = part.to_ours(factors.up)
         down = torch.stack([factors.down.T for _, factors in found], dim=1)
         spans = tuple((part.start, part.stop) for part, _ in found)
-        site.holder.lora = LowRank(down, up, spans, adapter.scale, adapter.dropout).eval()
+        site.holder.lora = LowRank(down, up, spans, adapter.scale, adapter.dropout).to(network.device.place).eval()
     if unplaced:
         raise ModelError(f"{adapter.origin} is for another model: this one has no linear layer {next(iter(unplaced))}.")
     if lacking:
@@ -59,7 +59,7 @@ def extract_lora(network: Network, adapter: Adapter) -> None:
         if lora := site.holder.lora:
             adapter.scale, adapter.dropout = lora.scale, lora.dropout
             parts = [part for part in site.parts if (part.start, part.stop) in lora.spans]
-            for part, down in zip(parts, lora.down.detach().unbind(1), strict=True):
+            for part, down in zip(parts, lora.down.detach().cpu().unbind(1), strict=True):
                 adapter.lora[part.module] = Factors(
-                    down.T, part.to_theirs(lora.up.detach()[part.start : part.stop]).clone()
+                    down.T, part.to_theirs(lora.up.detach()[part.start : part.stop].cpu()).clone()
                 )

@@ -20,17 +20,18 @@ def find_untrained(network: Network, tokens: Collection[int]) -> list[int]:
     wanted = torch.tensor(sorted(tokens), dtype=torch.long)
     untrained = torch.zeros(len(wanted), dtype=torch.bool)
     for table in set(network.tables) if tokens else ():
-        rows, twins, sizes = table(wanted), torch.zeros(len(wanted)), []
+        rows, twins, sizes = table(wanted).cpu(), torch.zeros(len(wanted)), []
         for piece in table.matrix[: network.vocabulary].split(2048):
-            sizes.append(piece.float().norm(dim=1))
-            twins += (F.normalize(rows) @ piece.float().T > ALIKE * sizes[-1]).sum(dim=1)
+            piece = piece.cpu().float()
+            sizes.append(piece.norm(dim=1))
+            twins += (F.normalize(rows) @ piece.T > ALIKE * sizes[-1]).sum(dim=1)
         untrained |= (twins > 1) | (rows.norm(dim=1) < 0.01 * torch.cat(sizes).median())
     return wanted[untrained].tolist()
 
 
 def train_rows(network: Network, tokens: Collection[int]) -> None:
     for table in set(network.tables) if tokens else ():
-        changed = torch.cat([table.changed, torch.tensor(list(tokens))]).unique()
+        changed = torch.cat([table.changed.cpu(), torch.tensor(list(tokens))]).unique()
         _set_rows(table, Rows(changed, table(changed).detach()))
 
 
@@ -76,11 +77,11 @@ def extract_rows(network: Network, adapter: Adapter) -> None:
     for name, table in zip(network.table_names, network.tables, strict=True):
         if table.change is None:
             continue
-        values = table(table.changed).detach()
+        values = table(table.changed).detach().cpu()
         if len(values) == network.vocabulary:
             adapter.tables[name] = values
         elif not (tied and adapter.rows):
-            adapter.rows[name] = Rows(table.changed, values)
+            adapter.rows[name] = Rows(table.changed.cpu(), values)
 
 
 def _wanted_rows(
@@ -93,7 +94,7 @@ def _wanted_rows(
     if name not in adapter.tables and name not in unplaced:
         tokens, order = adapter.rows[name].tokens.sort()
         return Rows(tokens, adapter.rows[name].values[order].view_as(base[tokens]))
-    values: Tensor = base.to(torch.float32, copy=True)
+    values: Tensor = (base := base.cpu()).to(torch.float32, copy=True)
     if name in adapter.tables:
         values[: len(adapter.tables[name])] = adapter.tables[name]
     if name in adapter.rows:
@@ -106,7 +107,5 @@ def _wanted_rows(
 
 
 def _set_rows(table: TokenTable, rows: Rows) -> None:
-    table.changed, table.change = (
-        rows.tokens,
-        nn.Parameter(rows.values - table.matrix.detach()[rows.tokens].float()),
-    )
+    table.changed, values = (part.to(table.matrix.device) for part in rows)
+    table.change = nn.Parameter(values - table.matrix.detach()[table.changed].float())

@@ -13,10 +13,11 @@ from homespun.formats.coded import Coded
 from homespun.formats.quantized import Scheme, WidenedCheckpoint
 from homespun.model.decoder import Decoder
 from homespun.model.families import Family
+from homespun.model.gathering import gathered
 from homespun.model.naming import Names, Part
-from homespun.model.packing import packed
+from homespun.model.sources import StreamedWeight
 from homespun.model.spec import LINEARS, Spec
-from homespun.ops.layers import Head, Linear, Norm, PiecewiseWeight, StreamedWeight, TokenTable, frozen
+from homespun.ops.layers import Head, Linear, Norm, TokenTable, frozen
 from homespun.ops.reference import Ops
 
 # Masks and frequencies that older versions of Transformers saved. They follow from the config.
@@ -51,16 +52,16 @@ def build_head(table: TokenTable, vocabulary: int, bias: Tensor | None) -> Head:
     matrix, spare = table.matrix, -vocabulary % Head.ROW_MULTIPLE
     if len(matrix) < vocabulary + spare:
         matrix.data = F.pad(matrix, (0, 0, 0, spare))
-    weight = StreamedWeight((len(matrix), matrix.shape[1]), lambda: matrix.data)
+    weight = StreamedWeight((len(matrix), matrix.shape[1]), lambda: table.matrix.data)
     return Head(table, vocabulary, weight, None if bias is None else F.pad(bias[:vocabulary], (0, spare)))
 
 
 def stored_tensors(decoder: Decoder, names: Names) -> Iterator[tuple[str, Tensor]]:
     """The way back, for all but the linear layers' matrices."""
     spec, head = decoder.spec, decoder.head
-    yield f"{names.in_root(names.embedding)}.weight", decoder.embedding.matrix[: head.vocabulary]
+    yield f"{names.in_root(names.embedding)}.weight", gathered(decoder.embedding.matrix)[: head.vocabulary]
     if head.table is not decoder.embedding:
-        yield f"{names.head}.weight", head.table.matrix[: head.vocabulary]
+        yield f"{names.head}.weight", gathered(head.table.matrix)[: head.vocabulary]
     if head.bias is not None:
         yield f"{names.head}.bias", head.bias[: head.vocabulary]
     if spec.positions == "learned":
@@ -90,8 +91,11 @@ def _norms(decoder: Decoder, spec: Spec, names: Names) -> Iterator[tuple[torch.n
 class Reader:
     """Reads tensors by name, and sees to it that checkpoint and config account for one another."""
 
-    def __init__(self, family: Family, folder: Path, scheme: Scheme | None) -> None:
-        self.spec, self.names, self.folder = family.spec(), family.names(), folder
+    maps_tables = False
+
+    def __init__(self, family: Family, folder: Path, scheme: Scheme | None, maps_tables: bool = False) -> None:
+        """With `maps_tables`, a token's row is read only when it is looked at."""
+        self.spec, self.names, self.folder, self.maps_tables = family.spec(), family.names(), folder, maps_tables
         self.checkpoint = WidenedCheckpoint(folder, scheme, self.spec.width, self.names.transposed)
         self.grid = self.checkpoint.scheme.grid if self.checkpoint.scheme else None
         self.unread = {name for name in self.checkpoint.shapes if not _BUFFERS.search(name)} - self.checkpoint.spare
@@ -110,7 +114,9 @@ class Reader:
         return self.checkpoint.read(self.claim(name, *shape))
 
     def token_table(self, module: str) -> TokenTable:
-        return TokenTable(frozen(self.read(f"{module}.weight", self.spec.vocabulary, self.spec.width)))
+        wanted = f"{module}.weight", self.spec.vocabulary, self.spec.width
+        matrix = self.checkpoint.read(self.claim(*wanted), mapped=True) if self.maps_tables else self.read(*wanted)
+        return TokenTable(frozen(matrix))
 
     def norm(self, module: str, width: int) -> Norm:
         spec, weight = self.spec, self.read(f"{module}.weight", width)
@@ -131,16 +137,25 @@ class Reader:
             for part in parts
         }
 
+        def theirs(name: str, mapped: bool = False) -> Tensor:
+            return checkpoint.read(name, mapped).T if transposed else checkpoint.read(name, mapped)
+
         def read() -> Tensor:
-            pieces = (checkpoint.read(name).T if transposed else checkpoint.read(name) for name in stored)
-            ours = [part.to_ours(piece) for part, piece in zip(parts, pieces, strict=True)]
+            ours = [part.to_ours(theirs(name)) for name, part in stored.items()]
             return torch.cat(ours) if len(ours) > 1 else ours[0]
 
-        def pack() -> PiecewiseWeight | None:
-            whole = Coded.joined([checkpoint.read_coded(name).reordered(part.order) for name, part in stored.items()])
-            return whole and packed(whole)
+        def read_part(outputs: Tensor, columns: slice) -> Tensor:
+            pieces = []
+            for name, part in stored.items():
+                own = outputs[(part.start <= outputs) & (outputs < part.stop)] - part.start
+                pieces.append(theirs(name, mapped=True)[own if part.order is None else part.order[own], columns])
+            return torch.cat(pieces)
 
-        return StreamedWeight((parts[-1].stop, inputs), read, pack if all(map(checkpoint.is_coded, stored)) else None)
+        def coded() -> Coded | None:
+            return Coded.joined([checkpoint.read_coded(name).reordered(part.order) for name, part in stored.items()])
+
+        is_coded = all(map(checkpoint.is_coded, stored))
+        return StreamedWeight((parts[-1].stop, inputs), read, coded if is_coded else None, read_part)
 
     def finish(self) -> None:
         if self.unread:

@@ -14,7 +14,7 @@ from homespun.model.decoder import Decoder, Layers
 from homespun.model.network import Cache
 from homespun.ops.cpu.jit import Tape
 from homespun.ops.cpu.memory import pages
-from homespun.ops.cpu.ops import fits
+from homespun.ops.cpu.ops import CpuOps, fits
 from homespun.ops.cpu.recorded import Factors, RecordedOps, most_rows, rows_to_record
 from homespun.ops.layers import LowRank
 from homespun.ops.layout import GROUP, Attention, LayerCache, Layout, Rotation, Segment
@@ -83,11 +83,20 @@ def layer_cache(room: mmap.mmap, shape: Attention, dtype: torch.dtype) -> LayerC
     return LayerCache(keys.unflatten(2, (-1, GROUP)), values.unflatten(2, (GROUP, -1)))
 
 
-class KeyValueCache(Cache):
+class DecoderCache(Cache):
     def __init__(self, decoder: Decoder, dtype: torch.dtype) -> None:
         self._decoder, self._dtype = decoder, dtype
         self.slot_bytes = sum(2 * shape.kv_heads * shape.head_size for shape in decoder.spec.attention) * dtype.itemsize
         self._layers: list[Any] = []
+
+    def logits(self, x: Tensor, batch: Batch, adapter: Hashable) -> Tensor:
+        """Of the scored rows, good until the next call. `adapter` tells apart the LoRAs that may be on."""
+        return self._decoder.logits(self._decoder(x, batch, self._layers)[0])
+
+
+class KeyValueCache(DecoderCache):
+    def __init__(self, decoder: Decoder, dtype: torch.dtype) -> None:
+        super().__init__(decoder, dtype)
         self._passes: dict[tuple[Hashable, _Shape], _Pass] = {}
         self._heads: dict[int, _HeadPass] = {}
         self._recordable: dict[Hashable, _Recordable] = {}
@@ -108,13 +117,12 @@ class KeyValueCache(Cache):
                 part[:, target : target + groups] = part[:, source : source + groups]
 
     def logits(self, x: Tensor, batch: Batch, adapter: Hashable) -> Tensor:
-        """Of the scored rows, good until the next call. `adapter` tells apart the LoRAs that may be on."""
         decoder = self._decoder
         if adapter not in self._recordable:
             self._recordable[adapter] = self._prepare()
         most, factors = self._recordable[adapter]
         if len(x) > most:
-            return decoder.logits(decoder(x, batch, self._layers)[0])
+            return super().logits(x, batch, adapter)
         x, rotations = decoder.enter(x, batch.layout.positions)
         y = self._pass_for(adapter, _Shape.of(batch), factors)(x, rotations.values(), batch)
         if not len(y):
@@ -135,6 +143,8 @@ class KeyValueCache(Cache):
     def _prepare(self) -> _Recordable:
         decoder, linears = self._decoder, [linear for _, _, linear in self._decoder.linears()]
         rows = min(most_rows(decoder.head), *map(most_rows, linears))
-        if not (rows and fits(*(shape.head_size for shape in decoder.spec.attention))):
+        if not (
+            rows and isinstance(decoder.ops, CpuOps) and fits(*(shape.head_size for shape in decoder.spec.attention))
+        ):
             return _Recordable(0, {})
         return _Recordable(rows, {linear.lora: Factors.of(linear.lora) for linear in linears if linear.lora})

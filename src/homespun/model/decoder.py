@@ -78,7 +78,8 @@ class Decoder(nn.Module):
         self.spec = spec
         self.ops = ops
         self.layers = nn.ModuleList(Layer(spec, shape) for shape in spec.attention)
-        self._rotaries = {rotary: torch.tensor(rotary.frequencies) for rotary in spec.rotary}
+        self._rotaries = list(dict.fromkeys(spec.rotary))
+        self.frequencies = nn.Buffer(torch.tensor([rotary.frequencies for rotary in self._rotaries]))
 
     def forward(
         self, x: Tensor, batch: Batch, cache: Layers | None = None, recompute: float = 0
@@ -88,22 +89,24 @@ class Decoder(nn.Module):
         `recompute` is the share of layers that keep only their input, and are redone in the backward pass.
         """
         x, rotations = self.enter(x, batch.layout.positions)
-        x, cache = self.run_layers(x, self.ops, batch.layout, rotations, cache, batch.scored, recompute)
+        x, cache = self.run_layers(x, self.ops, batch.layout, rotations, cache, batch.scored.to(x.device), recompute)
         return self.ops.norm(x, self.final_norm), cache
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden) if len(hidden) else torch.empty(0, self.head.vocabulary)
+        return self.head(hidden) if len(hidden) else hidden.new_empty(0, self.head.vocabulary)
 
     def enter(self, x: Tensor, positions: Tensor) -> tuple[Tensor, dict[Rotary, Rotation]]:
         """The first layer's input, and what else the positions decide."""
+        positions = positions.to(x.device)
         if self.spec.positions:
-            x = x + self._embed_positions(positions + self.spec.position_offset)
+            x = x + self.embed_positions(positions)
         if self.spec.embedding_norm:
             x = self.ops.norm(x, self.embedding_norm)
         return x, self.rotations(positions)
 
     def rotations(self, positions: Tensor) -> dict[Rotary, Rotation]:
-        return {rotary: _rotation(rotary, frequencies, positions) for rotary, frequencies in self._rotaries.items()}
+        rotaries = zip(self._rotaries, self.frequencies.to(positions.device), strict=True)
+        return {rotary: _rotation(rotary, frequencies, positions) for rotary, frequencies in rotaries}
 
     def run_layers(
         self, x: Tensor, ops: Ops, layout: Layout, rotations: dict[Rotary, Rotation], cache: Layers | None,
@@ -121,11 +124,13 @@ class Decoder(nn.Module):
             updated.append(layer_cache)
         return x, updated if cache else None
 
-    def _embed_positions(self, positions: Tensor) -> Tensor:
+    def embed_positions(self, positions: Tensor) -> Tensor:
+        positions = positions + self.spec.position_offset
         if self.spec.positions == "learned":
             return nn.functional.embedding(positions, self.position_embedding)
         half = self.spec.width // 2
-        angles = torch.outer(positions.float(), torch.exp(torch.arange(half) * -(math.log(10000) / (half - 1))))
+        frequencies = torch.exp(torch.arange(half, device=positions.device) * -(math.log(10000) / (half - 1)))
+        angles = torch.outer(positions.float(), frequencies)
         return torch.cat([angles.sin(), angles.cos()], dim=1)
 
     def linears(self) -> Iterator[tuple[int, str, Linear]]:

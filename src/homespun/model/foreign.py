@@ -4,7 +4,7 @@ import inspect
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from homespun.errors import ModelError, SettingsError
 from homespun.formats.files import replacing, write_json
 from homespun.model.batch import Batch
+from homespun.model.devices import Device
 from homespun.model.naming import Part
 from homespun.model.network import Cache, Network, Site, with_mean_rows
 from homespun.ops.layers import LowRank, TokenTable, frozen
@@ -47,15 +48,20 @@ class _Hook(nn.Module):
         self.lora: LowRank | None = None
 
     def forward(self, _: nn.Module, inputs: tuple[Tensor, ...], y: Tensor) -> Tensor:
-        return y if self.lora is None else y + self.lora(inputs[0].flatten(0, -2).float()).view_as(y).to(y.dtype)
+        if self.lora is None:
+            return y
+        x = inputs[0].flatten(0, -2).float()
+        return y + self.lora(x, self.lora.draw_mask(len(x))).view_as(y).to(y.dtype)
 
 
 class ForeignNetwork(Network):
     reuses_slots = False
 
-    def __init__(self, config: dict[str, Any], folder: Path, context_length: int, trust_remote_code: bool) -> None:
-        super().__init__()
-        self.inner = _load(config, folder, trust_remote_code).requires_grad_(False)
+    def __init__(
+        self, config: dict[str, Any], folder: Path, context_length: int, trust_remote_code: bool, device: Device
+    ) -> None:
+        super().__init__(device)
+        self.inner = _load(config, folder, trust_remote_code).requires_grad_(False).to(device.place)
         self.product_type, self.context_length = torch.float32, context_length
         self._arguments = set(inspect.signature(self.inner.forward).parameters)
         embedding, head = self.inner.get_input_embeddings(), self.inner.get_output_embeddings()
@@ -99,7 +105,7 @@ class ForeignNetwork(Network):
         ]
 
     def forward(self, batch: Batch, cache: _Cache | None = None) -> tuple[Tensor, _Cache | None]:
-        slots, logits = batch.ids, [torch.empty(0, self.vocabulary)]
+        slots, logits = batch.ids, [torch.empty(0, self.vocabulary, device=self.device.place)]
         if cache is not None:
             slots = cache.ids.index_copy_(0, batch.layout.slots, batch.ids)
         for segment in batch.layout.segments:
@@ -122,15 +128,16 @@ class ForeignNetwork(Network):
 
     def _run(self, ids: Tensor, last: int, **options: Any) -> Any:
         plain = self.soft_prompt is None and self.embedding.change is None
-        options |= {"input_ids": ids[None]} if plain else {"inputs_embeds": self.embed(ids)[None]}
+        options |= {"input_ids": ids[None].to(self.device.place)} if plain else {"inputs_embeds": self.embed(ids)[None]}
         if "logits_to_keep" in self._arguments:
             options["logits_to_keep"] = last
-        with torch.autocast("cpu", self.product_type, enabled=self.product_type != torch.float32):
+        is_narrow = self.product_type != torch.float32
+        with torch.autocast(self.device.place.type, self.product_type) if is_narrow else nullcontext():
             return self.inner(**options)
 
     def loss(self, batch: Batch, recompute: float = 0) -> Tensor:
         assert batch.targets is not None and not recompute
-        return F.cross_entropy(self(batch)[0], batch.targets, reduction="sum")
+        return F.cross_entropy(self(batch)[0], batch.targets.to(self.device.place), reduction="sum")
 
     def new_cache(self) -> _Cache:
         layers = getattr(self.inner.config.get_text_config(), "num_hidden_layers", 1)

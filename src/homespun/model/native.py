@@ -1,7 +1,8 @@
 """A model of one of the families, run by our own decoder."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,28 +13,34 @@ from torch import Tensor, nn
 from homespun.formats.checkpoint import write_checkpoint
 from homespun.formats.files import write_json
 from homespun.formats.landmarks import Landmarks
+from homespun.machine import free_memory
 from homespun.model.batch import Batch
 from homespun.model.block_cache import Keeping, LandmarkCache
 from homespun.model.build import Reader, build_decoder, build_head, stored_tensors
-from homespun.model.cache import KeyValueCache
+from homespun.model.cache import DecoderCache, KeyValueCache
+from homespun.model.decoder import Decoder
+from homespun.model.device_cache import DeviceCache
+from homespun.model.devices import Device, Triton
+from homespun.model.gathering import gathered
 from homespun.model.interleaving import with_landmarks
 from homespun.model.network import UNLIMITED, Network, Site, with_mean_rows
 from homespun.model.weights import Weights
 from homespun.ops.cpu.processor import NATIVE_FP16
 from homespun.ops.landmarks import Retrieval
-from homespun.ops.layers import LowRank, TokenTable, frozen
-from homespun.ops.reference import Ops
+from homespun.ops.layers import FLOAT_TYPES, LowRank, TokenTable, frozen
 
 NEVER = -1e4  # a logit
+OUTDATED = ("torch_dtype", "auto_map", "quantization_config")  # keys of a config, once its weights are written anew
+Named = Iterable[tuple[str, Tensor]]
+_MASTER = re.compile(r"decoder\.layers\.(\d+)\.(\w+)\.weight\.master")
 
 
 class NativeNetwork(Network):
-    def __init__(self, reader: Reader, config: dict[str, Any], ops: Ops) -> None:
-        super().__init__()
+    def __init__(self, reader: Reader, config: dict[str, Any], device: Device) -> None:
+        super().__init__(device)
         self.config, self.names = config, reader.names
-        self.decoder = build_decoder(reader, ops)
-        self.weights = Weights(self.decoder, reader.grid)
-        self.masters = nn.ParameterDict()  # the matrices in fp32, once they are trained
+        self.decoder = build_decoder(reader, device.ops).to(device.place)
+        self.weights = Weights(self.decoder, reader.grid, device)
         spec = self.decoder.spec
         self.vocabulary, self.context_length = spec.vocabulary, spec.context_length
         self.embedding_scale, self.transposed = spec.embedding_scale, self.names.transposed
@@ -55,7 +62,7 @@ class NativeNetwork(Network):
             for layer, name, linear in self.decoder.linears()
         ]
 
-    def forward(self, batch: Batch, cache: KeyValueCache | None = None) -> tuple[Tensor, KeyValueCache | None]:
+    def forward(self, batch: Batch, cache: DecoderCache | None = None) -> tuple[Tensor, DecoderCache | None]:
         batch = self.laid_out(batch, cached=cache is not None)
         x = self.embed(batch.ids)
         logits = cache.logits(x, batch, self.guest) if cache else self.decoder.logits(self.decoder(x, batch)[0])
@@ -75,14 +82,15 @@ class NativeNetwork(Network):
         batch = self.laid_out(batch)
         assert batch.targets is not None
         hidden, _ = self.decoder(self.embed(batch.ids), batch, recompute=recompute)
-        return self.decoder.ops.score(hidden, self.decoder.head, batch.targets)
+        return self.decoder.ops.score(hidden, self.decoder.head, batch.targets.to(hidden.device))
 
-    def new_cache(self) -> KeyValueCache:
-        coarse = self.weights.arithmetic and self.weights.arithmetic.precision == "int8"  # far more so than fp16
-        dtype = torch.float16 if coarse and NATIVE_FP16 else torch.float32
-        return (
-            LandmarkCache(self.decoder, dtype, *self._reading) if self.landmarks else KeyValueCache(self.decoder, dtype)
-        )
+    def new_cache(self) -> DecoderCache:
+        if self.landmarks:
+            return LandmarkCache(self.decoder, _host_type(self.weights), *self._reading)
+        return plain_cache(self.decoder, self.weights)
+
+    def free_memory(self) -> int:
+        return free_memory(self.budget if self.device.is_host else None) if self.landmarks else super().free_memory()
 
     def grow(self, vocabulary: int) -> None:
         bias = self.decoder.head.bias
@@ -117,32 +125,55 @@ class NativeNetwork(Network):
 
     def unfreeze(self) -> None:
         for name, source in self.weights.sources.items():
-            matrix = self.tables[1].matrix if name == "head" else nn.Parameter(source.read().float().contiguous())
-            self.masters[name.replace(".", "_")] = matrix
-            self.weights.holders[name].weight = source
+            source.master = matrix = (
+                self.tables[1].matrix if name == "head" else self.device.floats(source.read(), "fp32").matrix
+            )
+            self.weights.holders[name].weight, self.weights.grid = source, None
             source.redirect(matrix.detach)
-            source.master, self.weights.grid = partial(self.masters.get, name.replace(".", "_")), None
         self.float().requires_grad_()
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        """By the names that checkpoints have for them."""
+        return {_MASTER.sub(r"masters.\1_\2", name): parameter for name, parameter in super().trainable().items()}
 
     def refresh(self) -> None:
         self.weights.refresh()
 
     def save(self, folder: Path, dtype: torch.dtype) -> None:
-        self.save_with(folder, dtype, ((name, tensor.to(dtype)) for name, tensor in self._matrices()))
+        self.save_with(folder, dtype, None)
 
-    def save_with(self, folder: Path, dtype: torch.dtype, matrices: Iterable[tuple[str, Tensor]], **more: Any) -> None:
-        """`matrices` stand for those of the linear layers, and `more` goes into the config."""
-        rest = ((name, tensor.detach().to(dtype)) for name, tensor in stored_tensors(self.decoder, self.names))
-        write_checkpoint(folder, itertools.chain(rest, matrices))
-        outdated = ("torch_dtype", "auto_map", "quantization_config")
-        config = {key: value for key, value in self.config.items() if key not in outdated}
+    def save_with(self, folder: Path, dtype: torch.dtype, matrices: Named | None, **more: Any) -> None:
+        """`more` goes into the config."""
+        write_checkpoint(folder, self.stored(dtype, matrices))
+        config = {key: value for key, value in self.config.items() if key not in OUTDATED}
         tied, type_name = self.tables[0] is self.tables[1], str(dtype).removeprefix("torch.")
         changes = {"vocab_size": self.vocabulary, "tie_word_embeddings": tied, "dtype": type_name}
         write_json(folder / "config.json", config | changes | more)
 
-    def _matrices(self) -> Iterator[tuple[str, Tensor]]:
+    def stored(self, dtype: torch.dtype, matrices: Named | None = None) -> Named:
+        """As a checkpoint has them. `matrices` stand for those of the linear layers."""
+        rest = ((name, tensor.detach().to(dtype)) for name, tensor in stored_tensors(self.decoder, self.names))
+        return itertools.chain(rest, matrices or ((name, tensor.to(dtype)) for name, tensor in self._matrices()))
+
+    def _matrices(self) -> Named:
         for site in self.sites():
-            whole = site.read().detach()
+            whole = gathered(site.read())
             for part in site.parts:
                 rows = part.to_theirs(whole[part.start : part.stop])
                 yield f"{part.module}.weight", rows.T if self.transposed else rows
+
+
+def plain_cache(decoder: Decoder, weights: Weights) -> DecoderCache:
+    if (device := weights.device).is_host:
+        return KeyValueCache(decoder, _host_type(weights))
+    precision = weights.arithmetic.precision if weights.arithmetic else "fp32"
+    has_kernel = isinstance(device, Triton) and all(shape.head_size <= 256 for shape in decoder.spec.attention)
+    replays = has_kernel and bool(weights.arithmetic) and not weights.shelf.layers
+    return DeviceCache(decoder, FLOAT_TYPES.get(precision, torch.bfloat16), device, replays)
+
+
+def _host_type(weights: Weights) -> torch.dtype:
+    """Of a cache in main memory. fp16 does where the products are coarser than that."""
+    precision = weights.arithmetic.precision if weights.arithmetic else "fp32"
+    is_coarse = precision == "int8" or (precision != "fp32" and not weights.device.is_host)
+    return torch.float16 if is_coarse and NATIVE_FP16 else torch.float32

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from homespun.formats.landmarks import Landmarks
 from homespun.model.batch import Batch
+from homespun.model.devices import Device
 from homespun.model.naming import Part
 from homespun.ops.layers import TokenTable
 from homespun.ops.layout import GROUP, Layout, Segment
@@ -33,6 +34,7 @@ class Cache(ABC):
     slot_bytes: int
     granule: int = GROUP  # slots
     stride: int = 1  # a prompt that takes several passes must be cut at multiples of this
+    lanes_ahead = steps_ahead = 0  # how many answers `run_ahead` takes, and how many tokens it writes for each
 
     def whole(self, slots: int) -> int:
         return -(-slots // self.granule) * self.granule
@@ -45,6 +47,9 @@ class Cache(ABC):
     def copy(self, source: int, target: int, count: int) -> None:
         """Both runs of slots start a granule, and they may overlap."""
 
+    def run_ahead(self, batch: Batch, adapter: Hashable, counts: list[int], choose: Any, state: Any) -> Any:
+        raise NotImplementedError
+
     def forget(self, start: int) -> None:  # noqa: B027
         """The sequence whose own slots begin here is over."""
 
@@ -56,11 +61,13 @@ class Network(nn.Module, ABC):
     table_names: tuple[str, str]  # of the embedding and the head, as Transformers has them
     product_type: torch.dtype  # where Transformers runs it
     reuses_slots: bool = True  # a sequence can go on from any slots that another one filled
+    scores_through_cache: bool = False  # it has no `loss`
     landmarks: Landmarks | None = None
     transposed: bool = False  # Transformers keeps its linear layers as [inputs, outputs]
 
-    def __init__(self) -> None:
+    def __init__(self, device: Device) -> None:
         super().__init__()
+        self.device = device
         self.soft_prompt: nn.Parameter | None = None  # [rows, width], scaled like embedded tokens
         self.budget: int | None = None  # bytes that the process may take
         self.base_landmarks: Landmarks | None = None  # those that it has without its adapter, and before training
@@ -118,14 +125,19 @@ class Network(nn.Module, ABC):
         tokens, cache = torch.tensor([*range(-self.soft_length, 0), *ids]), self.new_cache()
         cache.resize(cache.whole(len(tokens)), 0)
         layout = Layout((Segment(0, len(tokens), 0, len(tokens)),))
-        return self(Batch(tokens, layout, torch.arange(self.soft_length, len(tokens))), cache)[0]
+        return self(Batch(tokens, layout, torch.arange(self.soft_length, len(tokens))), cache)[0].cpu()
 
     def embed(self, ids: Tensor) -> Tensor:
         x = self.tables[0](ids.clamp(min=0)) * self.embedding_scale
         if self.soft_prompt is None:
             return x
         soft = ids < 0
-        return x.index_put((soft,), nn.functional.embedding(ids[soft] + len(self.soft_prompt), self.soft_prompt))
+        rows = nn.functional.embedding((ids[soft] + len(self.soft_prompt)).to(x.device), self.soft_prompt)
+        return x.index_put((soft,), rows)
+
+    def free_memory(self) -> int:
+        """For a cache."""
+        return self.device.free_memory(self.budget)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
@@ -137,7 +149,7 @@ class Network(nn.Module, ABC):
             self.tables[0].matrix,
             *(site.read() for site in sites[:1] + sites[len(sites) // 2 :: 5][:3] + sites[-1:]),
         ]:
-            digest.update(matrix.detach()[:256].bfloat16().contiguous().view(torch.int16).numpy().tobytes())
+            digest.update(matrix.detach()[:256].cpu().bfloat16().contiguous().view(torch.int16).numpy().tobytes())
         return digest.hexdigest()[:32]
 
 

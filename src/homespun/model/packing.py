@@ -1,13 +1,10 @@
 """From the codes of a checkpoint, or of a float matrix that is rounded on the way, to weights that stay packed."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from homespun.formats.bit_packing import pack
 from homespun.formats.coded import Coded, Grid
 from homespun.ops.cpu import nf4
 from homespun.ops.cpu.byte_tiles import RUN
@@ -21,37 +18,23 @@ def can_pack(shape: tuple[int, int]) -> bool:
     return shape[0] % LANES == 0 and shape[1] % RUN == 0
 
 
-def stays_packed(grid: Grid, shape: tuple[int, int], precision: str, backward: bool) -> bool:
-    """To decode 8-bit codes, plain int8 is as small and faster."""
-    return can_pack(shape) and (precision == "fp32" or (precision == "int8" and (backward or grid.bits <= 4)))
-
-
 def packed_bytes(grid: Grid) -> float:
     """For each weight. Codes of 2 and 3 bits take 4."""
     return max(grid.bits, 4) / 8 + (4 if grid.symmetric else 8) / (grid.group_size if grid.group_size > 0 else 1024)
 
 
-def in_nf4(read: Callable[[], Tensor]) -> tuple[Callable[[], Tensor], Callable[[], PackedWeight | None]]:
-    """From a way to read a float matrix, ways to read and to pack what NF4 makes of it."""
-
-    def coded() -> Coded:
-        words, scales = nf4.round_to_nf4(read())
-        groups = torch.arange(len(scales)).repeat_interleave(nf4.BLOCK)
-        return Coded.on_grid(words, 4, scales, torch.zeros(()), groups)._replace(levels=nf4.LEVELS)
-
-    return lambda: coded().widened(), lambda: packed(coded())
+def in_nf4(matrix: Tensor) -> Coded:
+    words, scales = nf4.round_to_nf4(matrix)
+    groups = torch.arange(len(scales)).repeat_interleave(nf4.BLOCK)
+    return Coded.on_grid(words, 4, scales, torch.zeros(()), groups)._replace(levels=nf4.LEVELS)
 
 
 def packed(coded: Coded) -> PackedWeight | None:
     """None if its groups do not come in whole blocks."""
-    groups, order = coded.groups.sort(stable=True)
-    if not can_pack((coded.words.shape[1], len(groups))) or not torch.equal(
-        groups[::BLOCK], groups[BLOCK - 1 :: BLOCK]
-    ):
+    if not can_pack((coded.words.shape[1], len(coded.groups))) or not (found := coded.in_blocks(BLOCK)):
         return None
-    words, bits = coded.words, max(coded.bits, 4)
-    if bits != coded.bits or not torch.equal(groups, coded.groups):
-        words = pack(coded.codes()[order], bits)
+    blocks, order = found
+    words, bits, groups = blocks.words, blocks.bits, blocks.groups
     values = _by_panel(words)
     middle = 2.0 ** (coded.bits - 1) if coded.is_on_grid else 0.0
     zeros = coded.zeros - middle

@@ -1,10 +1,10 @@
-"""Keeps some layers' weights in a scratch file, and brings each into memory just before its turn."""
+"""Keeps some layers' weights off the device, in main memory or a scratch file, and fetches each for its turn."""
 
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from homespun.errors import RunError
+from homespun.model.devices import Device, Packed
 from homespun.ops.cpu.jit import in_turn
 from homespun.ops.cpu.memory import pages
 from homespun.ops.layers import Weight
@@ -20,8 +21,19 @@ from homespun.ops.layers import Weight
 SLOTS = 2  # one layer is at work while the next is read
 
 
+class Shelving(NamedTuple):
+    """How many layers are off the device. An accelerator's can be in main memory, and the others are on disk."""
+
+    layers: int = 0
+    in_host: int = 0
+
+    @property
+    def on_disk(self) -> int:
+        return self.layers - self.in_host
+
+
 class _Piece(NamedTuple):
-    offset: int
+    origin: int | Tensor  # its offset in the file, or its bytes in main memory
     buffer: Tensor  # of bytes
 
 
@@ -46,8 +58,11 @@ class Shelf:
     No address ever changes, so recorded passes stay valid. The file has no name, and goes when the process does.
     """
 
-    def __init__(self, layers: Sequence[nn.Module], count: int, folder: Path) -> None:
-        self.layers, self.folder = spread(count, len(layers)), folder
+    def __init__(self, layers: Sequence[nn.Module], shelving: Shelving, folder: Path, device: Device) -> None:
+        self.shelving, self.folder, self._device = shelving, folder, device
+        self.layers = spread(shelving.layers, len(layers))
+        self._on_disk = {self.layers[turn] for turn in spread(shelving.on_disk, shelving.layers)}
+        self._stages: dict[int, Tensor] = {}  # between the file and an accelerator, by their size
         self._pieces: dict[int, dict[str, list[_Piece]]] = {layer: {} for layer in self.layers}
         self._buffers = weakref.WeakValueDictionary[tuple[Any, ...], Tensor]()
         self._offsets: dict[tuple[Any, ...], int] = {}
@@ -58,7 +73,7 @@ class Shelf:
         for turn, layer in enumerate(self.layers):
             self._hooks.append(layers[layer].register_forward_pre_hook(partial(self._before_forward, turn)))
             self._hooks.append(layers[layer].register_forward_hook(partial(self._after_forward, turn)))
-        if count:
+        if shelving.on_disk:
             with explained("layers", self.folder):
                 folder.mkdir(parents=True, exist_ok=True)
                 self._file: IO[bytes] = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
@@ -68,21 +83,20 @@ class Shelf:
         for hook in self._hooks:
             hook.remove()
 
-    def put(self, layer: int, name: str, weight: Weight) -> None:
-        """If the layer belongs here, the weight moves to the file, in place of any earlier one of that name."""
+    def put(self, layer: int, name: str, weight: Weight | Packed) -> None:
+        """If the layer belongs here, the weight moves off the device, in place of any earlier one of that name."""
         if layer not in self._pieces:
             return
         pieces, slot = list[_Piece](), self.layers.index(layer) % SLOTS
 
         def move(tensor: Tensor) -> Tensor:
-            role = name, len(pieces), tensor.nbytes
+            role, content = (name, len(pieces), tensor.nbytes), tensor.contiguous().view(-1).view(torch.uint8)
             if (buffer := self._buffers.get((slot, role))) is None:
-                buffer = self._buffers[slot, role] = torch.frombuffer(pages(tensor.nbytes), dtype=torch.uint8)
-            if (layer, role) not in self._offsets:
-                self._offsets[layer, role], self._size = self._size, self._size + tensor.nbytes
-            pieces.append(_Piece(self._offsets[layer, role], buffer))
-            whole = _Piece(pieces[-1].offset, tensor.contiguous().view(-1).view(torch.uint8))
-            self._reader.submit(self._transfer, self._file.write, [whole]).result()
+                is_host = self._device.is_host
+                buffer = torch.frombuffer(pages(len(content)), dtype=torch.uint8) if is_host else content.clone()
+                self._buffers[slot, role] = buffer
+            origin = self._write((layer, role), content) if layer in self._on_disk else self._device.pinned(content)
+            pieces.append(_Piece(origin, buffer))
             return buffer.view(tensor.dtype).view(tensor.shape)
 
         self._slots.pop(slot, None)
@@ -111,15 +125,33 @@ class Shelf:
         layer, slot = self.layers[turn], turn % SLOTS
         if slot not in self._slots or self._slots[slot][0] != layer:
             pieces = [piece for own in self._pieces[layer].values() for piece in own]
-            self._slots[slot] = layer, self._reader.submit(self._transfer, self._file.readinto, pieces)  # type: ignore[attr-defined]
+            self._slots[slot] = layer, self._reader.submit(self._load, pieces, self._device.copying())
         return self._slots[slot][1]
 
-    def _transfer(self, read_or_write: Any, pieces: list[_Piece]) -> None:
+    def _write(self, key: tuple[Any, ...], content: Tensor) -> int:
+        if key not in self._offsets:
+            self._offsets[key], self._size = self._size, self._size + len(content)
+        self._reader.submit(self._transfer, self._file.write, self._offsets[key], content.cpu()).result()
+        return self._offsets[key]
+
+    def _load(self, pieces: list[_Piece], copying: AbstractContextManager[None]) -> None:
+        with copying:
+            for origin, buffer in pieces:
+                if isinstance(origin, Tensor):
+                    buffer.copy_(origin, non_blocking=True)
+                    continue
+                if not self._device.is_host and len(buffer) not in self._stages:
+                    self._stages[len(buffer)] = self._device.pinned(torch.empty(len(buffer), dtype=torch.uint8))
+                stage = self._stages.get(len(buffer), buffer)
+                self._transfer(self._file.readinto, origin, stage)  # type: ignore[attr-defined]
+                if stage is not buffer:
+                    buffer.copy_(stage)
+
+    def _transfer(self, read_or_write: Any, offset: int, content: Tensor) -> None:
         with explained("layers", self.folder):
-            for offset, buffer in sorted(pieces, key=lambda piece: piece.offset):
-                self._file.seek(offset)
-                rest = buffer.numpy().data
-                while rest:
-                    if not (count := read_or_write(rest)):
-                        raise OSError("it ends too early")
-                    rest = rest[count:]
+            self._file.seek(offset)
+            rest = content.numpy().data
+            while rest:
+                if not (count := read_or_write(rest)):
+                    raise OSError("it ends too early")
+                rest = rest[count:]

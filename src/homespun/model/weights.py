@@ -3,26 +3,24 @@
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import cast
 
-import torch
 from torch import Tensor
 
 from homespun.callbacks import QUIET, Callbacks, track
-from homespun.formats.coded import NF4_GRID, Grid
+from homespun.formats.coded import NF4_GRID, Coded, Grid
 from homespun.model.batch import Batch
 from homespun.model.decoder import Decoder
-from homespun.model.packing import can_pack, in_nf4, stays_packed
-from homespun.model.shelf import Shelf
+from homespun.model.devices import Device, Packed
+from homespun.model.packing import can_pack, in_nf4
+from homespun.model.shelf import Shelf, Shelving
+from homespun.model.sources import StreamedWeight
+from homespun.ops.calibration import Calibration
 from homespun.ops.cpu import memory
-from homespun.ops.cpu.int8 import Int8Weight
-from homespun.ops.cpu.int8_matrix import Calibration
-from homespun.ops.cpu.ops import fits
-from homespun.ops.cpu.packed import PackedWeight
-from homespun.ops.layers import FloatWeight, Head, Linear, StreamedWeight, Weight
+from homespun.ops.layers import Head, Linear, Weight
 
-FLOAT_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 Ready = Callable[[str], Weight | None]  # gives a matrix that is in int8 already
 
 
@@ -41,31 +39,37 @@ class Arithmetic:
 class Weights:
     """A decoder's matrices, by names such as `3.qkv` and `head`. What is in memory is a cache of the checkpoint."""
 
-    def __init__(self, decoder: Decoder, grid: Grid | None) -> None:
+    def __init__(self, decoder: Decoder, grid: Grid | None, device: Device) -> None:
         """The decoder is as `build_decoder` made it."""
         self.holders: dict[str, Linear | Head] = {}
         self.sources: dict[str, StreamedWeight] = {}
         self.arithmetic: Arithmetic | None = None
-        self.grid = grid
-        self._layers, self._packed = list(decoder.layers), dict[str, PackedWeight | None]()
-        self.shelf = Shelf(self._layers, 0, Path())
-        self.place_by(lambda _: 0, Path())
+        self.is_spread = False  # over several processes, so that none can be converted
+        self.grid, self.device = grid, device
+        self._layers, self._packed = list(decoder.layers), dict[str, Packed | None]()
+        self.shelf = Shelf(self._layers, Shelving(), Path(), device)
+        self.place_by(lambda _: Shelving(), Path())
         for layer, name, linear in decoder.linears():
             self.adopt(f"{layer}.{name}", linear)
         self.adopt("head", decoder.head)
 
     def adopt(self, name: str, holder: Linear | Head) -> None:
         self.holders[name], self.sources[name] = holder, cast(StreamedWeight, holder.weight)
+        self.sources[name].place = self.device.place
 
-    def place_by(self, count_on_disk: Callable[[Arithmetic], int], scratch: Path) -> None:
-        self._count_on_disk, self._scratch = count_on_disk, scratch
+    def place_by(self, shelving: Callable[[Arithmetic], Shelving], scratch: Path) -> None:
+        self._shelving, self._scratch = shelving, scratch
 
     def round_to_nf4(self) -> None:
         """From now on, the layers are what NF4 makes of the checkpoint."""
+
+        def coded(read: Callable[[], Tensor]) -> Coded:
+            return in_nf4(read())
+
         self.grid = NF4_GRID
         for name, source in self.sources.items():
             if name != "head" and can_pack(source.shape):
-                source.read, source.pack = in_nf4(source.read)
+                source.redirect(lambda read=source.read: coded(read).widened(), partial(coded, source.read))  # type: ignore[misc]
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -73,25 +77,28 @@ class Weights:
 
     @property
     def unfit_for_int8(self) -> frozenset[str]:
-        return frozenset(name for name, source in self.sources.items() if not fits(*source.shape))
+        return frozenset(name for name, source in self.sources.items() if not self.device.fits_int8(source.shape))
 
     def hold(self, arithmetic: Arithmetic, backward: bool, callbacks: Callbacks = QUIET) -> None:
         """Places the layers, and loads what stays packed. That needs no calibration, and makes one faster."""
-        if (count := self._count_on_disk(arithmetic)) != len(self.shelf.layers):
+        if (shelving := self._shelving(arithmetic)) != self.shelf.shelving:
             self.shelf.unhook()
             self._packed.clear()
             for name, holder in self.holders.items():
                 holder.weight = self.sources[name]
-            self.shelf = Shelf(self._layers, count, self._scratch)
+            self.shelf = Shelf(self._layers, shelving, self._scratch, self.device)
         wanted = {
-            name: source.pack
+            name: source.coded
             for name, source in self.sources.items()
-            if self.grid and source.pack and stays_packed(self.grid, source.shape, arithmetic.precision, backward)
+            if self.grid
+            and source.coded
+            and self.device.stays_packed(self.grid, source.shape, arithmetic.precision, backward)
         }
         self._packed = {name: weight for name, weight in self._packed.items() if name in wanted}
         missing = [name for name in wanted if name not in self._packed]
         for name in track(missing, "Packing", callbacks) if missing else ():
-            self._packed[name] = weight = cast(PackedWeight | None, wanted[name]())
+            self._packed[name] = weight = self.device.packed(coded) if (coded := wanted[name]()) else None
+            del coded
             if weight:
                 self.shelf.put(*_site_of(name), weight)
             memory.release()
@@ -99,6 +106,7 @@ class Weights:
     def use(
         self, arithmetic: Arithmetic, backward: bool, callbacks: Callbacks = QUIET, ready: Ready = lambda _: None
     ) -> None:
+        assert not self.is_spread
         self.hold(arithmetic, backward, callbacks)
         self.arithmetic = arithmetic
         for name in track(list(reversed(self.holders)), "Loading", callbacks):  # the head is largest, so it goes first
@@ -112,7 +120,7 @@ class Weights:
     def refresh(self) -> None:
         """After an update, so that what multiplies follows what is trained. In fp32 they are one tensor."""
         for name, source in self.sources.items():
-            if source.master() is not None and self.arithmetic and self.arithmetic.precision_of(name) != "fp32":
+            if source.master is not None and self.arithmetic and self.arithmetic.precision_of(name) != "fp32":
                 self.convert(name, backward=True)
                 memory.release()
 
@@ -122,14 +130,13 @@ class Weights:
         holder.weight = source  # frees what it replaces before more is allocated
         if packed := self._packed.get(name):
             self.fetch(name)
-            in_int8 = packed.for_training if backward else packed.for_inference
-            holder.weight = in_int8(self.arithmetic.calibrations[name]) if precision == "int8" else packed
+            holder.weight = packed.multiplying_in(precision, self.arithmetic.calibrations.get(name), backward)
             return
         if precision == "int8":
             calibration = self.arithmetic.calibrations[name]
-            holder.weight = ready(name) or Int8Weight.of(source.read(), calibration, backward, centred=name == "head")
+            holder.weight = ready(name) or self.device.int8(source.read(), calibration, backward, name == "head")
         else:
-            holder.weight = FloatWeight(source.read().to(FLOAT_TYPES[precision]).contiguous())
+            holder.weight = self.device.floats(source.read(), precision)
         holder.weight.master = source.master
         self.shelf.put(*_site_of(name), holder.weight)
 
@@ -156,7 +163,7 @@ class Weights:
         def watch(name: str, x: Tensor) -> None:
             if name not in calibrations:  # the head is called once for each tile, and the first will do
                 rows = first if len(x) == len(first) else first[batch.scored[: len(x)]]
-                calibrations[name] = Calibration.measure(x.detach(), rows)
+                calibrations[name] = Calibration.measure(x.detach().cpu(), rows)
 
         hooks = [
             self._exact(name).register_forward_pre_hook(lambda _, inputs, name=name: watch(name, inputs[0]))
@@ -170,7 +177,7 @@ class Weights:
                 hook.remove()
 
     def _exact(self, name: str) -> Weight:
-        return self._packed.get(name) or self.sources[name]
+        return cast(Weight, self._packed.get(name) or self.sources[name])
 
 
 def _site_of(name: str) -> tuple[int, str]:

@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from homespun.machine import trim_heap
-
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 Move = Callable[[Tensor], Tensor]
+FLOAT_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Nonlinearity(NamedTuple):
@@ -39,11 +38,14 @@ class Norm(nn.Module):
 class Weight(nn.Module, ABC):
     """A matrix W of [outputs, inputs], however it is stored. Calling it gives x W', differentiably."""
 
+    product_type = torch.float32  # its products are no finer than this
+    master: nn.Parameter | None  # the parameter that W stands for, if it is trained
+
     def __init__(self, shape: tuple[int, int]) -> None:
         super().__init__()
         self.shape = shape
         self.centre: Tensor | None = None  # if set, this row was subtracted from each row of W
-        self.master: Callable[[], Tensor | None] = lambda: None  # the parameter that W stands for, if it is trained
+        self.register_parameter("master", None)
 
     @abstractmethod
     def multiply(self, x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -57,7 +59,7 @@ class Weight(nn.Module, ABC):
         """Puts each large tensor that it holds where `move` says."""
 
     def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        return _Product.apply(x, self.master(), self) if out is None else self.multiply(x, out)
+        return _Product.apply(x, self.master, self) if out is None else self.multiply(x, out)
 
 
 class _Product(torch.autograd.Function):
@@ -70,7 +72,8 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         [x] = ctx.saved_tensors
-        return ctx.weight.backward(dy), None if x is None else dy.T @ x, None
+        d_master = None if x is None else _in_its_type(dy.T, x.to(ctx.weight.product_type), None)
+        return ctx.weight.backward(dy), d_master, None
 
 
 class FloatWeight(Weight):
@@ -79,6 +82,10 @@ class FloatWeight(Weight):
     def __init__(self, matrix: Tensor) -> None:
         super().__init__((matrix.shape[0], matrix.shape[1]))
         self.matrix = frozen(matrix.detach())
+
+    @property
+    def product_type(self) -> torch.dtype:  # type: ignore[override]
+        return self.matrix.dtype
 
     def multiply(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         return _in_its_type(x, self.matrix.T, out)
@@ -109,38 +116,14 @@ class PiecewiseWeight(Weight):
     def multiply(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         y = x.new_empty(len(x), self.shape[0]) if out is None else out
         for piece, part in zip(self.pieces(), y.split(self.ROWS_AT_ONCE, dim=1), strict=True):
-            torch.mm(x, piece.T, out=part)
+            torch.mm(x, piece.T.to(x.device), out=part)
         return y
 
     def backward(self, dy: Tensor, out: Tensor | None = None) -> Tensor:
         dx = dy.new_zeros(len(dy), self.shape[1]) if out is None else out.zero_()
         for piece, part in zip(self.pieces(), dy.split(self.ROWS_AT_ONCE, dim=1), strict=True):
-            dx.addmm_(part, piece)
+            dx.addmm_(part, piece.to(dy.device))
         return dx
-
-
-class StreamedWeight(PiecewiseWeight):
-    """Holds nothing: the matrix is read from its checkpoint for each product."""
-
-    def __init__(
-        self, shape: tuple[int, int], read: Callable[[], Tensor],
-        pack: Callable[[], PiecewiseWeight | None] | None = None,
-    ) -> None:  # fmt: skip
-        """`pack` gives a quantised matrix in the few bits that it has, if that can be done."""
-        super().__init__(shape)
-        self.read, self.pack = read, pack
-
-    def redirect(self, read: Callable[[], Tensor]) -> None:
-        self.read, self.pack = read, None
-
-    def pieces(self) -> Iterator[Tensor]:
-        trim_heap()  # or the holes that earlier matrices left would add up to the size of the model
-        if self.pack and (packed := self.pack()):
-            yield from packed.pieces()
-            return
-        widened = torch.empty(min(self.ROWS_AT_ONCE, self.shape[0]), self.shape[1])
-        for piece in self.read().split(len(widened)):
-            yield widened[: len(piece)].copy_(piece)
 
 
 class LowRank(nn.Module):
@@ -161,19 +144,19 @@ class LowRank(nn.Module):
         self.scale = float(scale)
         self.dropout = dropout
 
-    def forward(self, x: Tensor) -> Tensor:
-        """What the layer's outputs gain."""
-        if (mask := self.draw_mask(len(x))) is not None:
-            x = self.drop(x, mask)
-        change = x.new_zeros(len(x), len(self.up))
-        for down, (start, stop) in zip(self.down.unbind(1), self.spans, strict=True):
-            change[:, start:stop] = self.scale * (x @ down) @ self.up[start:stop].T
-        return change
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        """What the layer's outputs gain. `mask` is from `draw_mask`."""
+        narrowed = (x if mask is None else self.drop(x, mask)) @ self.down.flatten(1) * self.scale
+        pieces, end = [], 0
+        for thin, (start, stop) in zip(narrowed.split(self.rank, dim=1), self.spans, strict=True):
+            pieces += [thin.new_zeros(len(x), start - end), thin @ self.up[start:stop].T]
+            end = stop
+        return torch.cat([*pieces, narrowed.new_zeros(len(x), len(self.up) - end)], dim=1)
 
     @torch.no_grad()
     def add_to(self, matrix: Tensor) -> Tensor:
         """A copy of the layer's matrix, in fp32, that does this LoRA's work as well."""
-        merged = matrix.to(torch.float32, copy=True)
+        merged = matrix.to(self.up.device, torch.float32, copy=True)
         for down, (start, stop) in zip(self.down.unbind(1), self.spans, strict=True):
             merged[start:stop].addmm_(self.up[start:stop], down.T, alpha=self.scale)
         return merged
@@ -182,10 +165,13 @@ class LowRank(nn.Module):
         """Which inputs survive dropout, as [tokens, inputs] booleans, or None if all do."""
         if not (self.training and self.dropout):
             return None
-        count = tokens * len(self.down)
+        count, device, generator = tokens * len(self.down), self.down.device, None
+        if device.type == "cuda":  # seeded from the CPU's, which is then the only state that must be saved and put back
+            generator = torch.Generator(device).manual_seed(int(torch.randint(2**62, ())))
         # Each random word decides four inputs, since drawing is what dropout spends its time on.
-        words = torch.empty(-(-count // 4), dtype=torch.int64, device=self.down.device).random_(-(2**63), None)
-        return words.view(torch.int16)[:count].view(tokens, -1) >= int(self.dropout * 2**16) - 2**15
+        words = torch.empty(-(-count // 4), dtype=torch.int64, device=device if generator else "cpu")
+        draws = words.random_(-(2**63), None, generator=generator).view(torch.int16)[:count].view(tokens, -1)
+        return (draws >= int(self.dropout * 2**16) - 2**15).to(device)
 
     def drop(self, x: Tensor, mask: Tensor) -> Tensor:
         return x * mask.view(torch.uint8).float().div_(1 - self.dropout)
@@ -197,6 +183,7 @@ class Linear(nn.Module):
         self.weight = weight
         self.bias = None if bias is None else frozen(bias.float())
         self.lora: LowRank | None = None
+        self.is_partial = False  # it has only some of the inputs, and other shards have the rest
 
 
 class TokenTable(nn.Module):
@@ -205,11 +192,13 @@ class TokenTable(nn.Module):
     def __init__(self, matrix: nn.Parameter) -> None:
         super().__init__()
         self.matrix = matrix  # [vocabulary and any padding, width], in the checkpoint's own type
-        self.changed = torch.empty(0, dtype=torch.long)  # ascending
+        self.changed: Tensor = nn.Buffer(torch.empty(0, dtype=torch.long))  # ascending
         self.change: nn.Parameter | None = None  # [changed, width]
 
     def forward(self, tokens: Tensor) -> Tensor:
-        rows = F.embedding(tokens, self.matrix, sparse=True).float()  # a dense gradient is as large as the table
+        tokens = tokens.to(self.matrix.device)
+        adds_up = self.matrix.is_cpu and self.matrix.grad is not None  # a dense gradient would be a second table
+        rows = F.embedding(tokens, self.matrix, sparse=adds_up).float()
         if self.change is None:
             return rows
         places = torch.searchsorted(self.changed, tokens).clamp(max=len(self.changed) - 1)
@@ -217,7 +206,7 @@ class TokenTable(nn.Module):
 
     def correct(self, logits: Tensor, hidden: Tensor) -> Tensor:
         """From the logits that the matrix gives to those of the changed rows."""
-        return logits if self.change is None else logits.index_add(-1, self.changed, hidden @ self.change.T)
+        return logits if self.change is None else logits.index_add(-1, self.changed, (hidden @ self.change.T).float())
 
     @torch.no_grad()
     def merge(self) -> None:

@@ -1,6 +1,6 @@
 """Who attends to whom in a flat run of tokens, and the cache that keeps earlier tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -44,12 +44,22 @@ class Segment(NamedTuple):
         return torch.cat([prefix, torch.arange(self.key_start, self.key_stop)])
 
 
+class Placed(NamedTuple):
+    """A layout as an accelerator's kernels read it."""
+
+    table: Tensor  # a segment in each row
+    slots: Tensor
+    most_queries: int  # in a segment
+    most_keys: int
+
+
 @dataclass(frozen=True)
 class Layout:
     """The segments of a batch, which cover its rows in order."""
 
     segments: tuple[Segment, ...]
     period: int = 0  # if set, each block of so many positions ends with a landmark, and no prefix ends within one
+    placed: dict[torch.device, Placed] = field(default_factory=dict, compare=False, repr=False)
 
     @cached_property
     def positions(self) -> Tensor:
@@ -62,6 +72,15 @@ class Layout:
     @cached_property
     def table(self) -> np.ndarray:
         return np.array(self.segments, dtype=np.int64)
+
+    def on(self, device: torch.device) -> Placed:
+        if device not in self.placed:
+            self.placed[device] = self.placed_as(torch.from_numpy(self.table).int().to(device), self.slots.to(device))
+        return self.placed[device]
+
+    def placed_as(self, table: Tensor, slots: Tensor) -> Placed:
+        positions = [segment.positions for segment in self.segments]
+        return Placed(table, slots, max(map(len, positions)), max(own.stop for own in positions))
 
 
 class LayerCache(NamedTuple):

@@ -54,6 +54,11 @@ class Ops:
 
         If it is `unread`, only gradients are wanted, and its values may be anything.
         """
+        return self.project_masked(x, linear, first, onto, linear.lora.draw_mask(len(x)) if linear.lora else None)
+
+    def project_masked(
+        self, x: Tensor, linear: Linear, first: Norm | Nonlinearity | None, onto: Tensor | None, mask: Tensor | None
+    ) -> Tensor:
         if isinstance(first, Norm):
             x = self.norm(x, first)
         elif first is not None:
@@ -61,8 +66,8 @@ class Ops:
         y = linear.weight(x)
         if linear.bias is not None:
             y = y + linear.bias
-        if linear.lora:
-            y = y + linear.lora(x)
+        if linear.lora is not None:
+            y = y + linear.lora(x, mask)
         return y if onto is None else onto + y
 
     def attend(
@@ -74,10 +79,7 @@ class Ops:
         cache: AnyCache | None,
     ) -> tuple[Tensor, AnyCache | None]:
         """Causal attention within each segment. `qkv` is [tokens, (heads + 2 kv_heads) * head_size]."""
-        by_head = qkv.unflatten(1, (-1, shape.head_size)).transpose(0, 1)
-        queries, keys, values = by_head.split([shape.heads, shape.kv_heads, shape.kv_heads])
-        if rotation is not None and not isinstance(cache, BlockCache):
-            queries, keys = rotation.apply(queries), rotation.apply(keys)
+        queries, keys, values = split_heads(qkv, shape, None if isinstance(cache, BlockCache) else rotation)
         if isinstance(cache, LayerCache):
             cache.write(layout.slots, keys, values)
         mixed = []
@@ -93,12 +95,19 @@ class Ops:
 
     def score(self, hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
         """The targets' summed cross-entropy. Logits are made a tile at a time and never kept."""
-
-        def tile_loss(hidden: Tensor, targets: Tensor) -> Tensor:
-            return F.cross_entropy(head(hidden), targets, reduction="sum")
-
         tiles = zip(hidden.split(SCORED_AT_ONCE), targets.split(SCORED_AT_ONCE), strict=True)
-        return torch.stack([checkpoint(tile_loss, *tile, use_reentrant=False) for tile in tiles]).sum()
+        return torch.stack([checkpoint(summed_loss, head, *tile, use_reentrant=False) for tile in tiles]).sum()
+
+
+def summed_loss(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(head(hidden), targets, reduction="sum")
+
+
+def split_heads(qkv: Tensor, shape: Attention, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values, each [heads, tokens, head size]."""
+    by_head = qkv.unflatten(1, (-1, shape.head_size)).transpose(0, 1)
+    queries, keys, values = by_head.split([shape.heads, shape.kv_heads, shape.kv_heads])
+    return (queries, keys, values) if rotation is None else (rotation.apply(queries), rotation.apply(keys), values)
 
 
 def _attend_segment(queries: Tensor, keys: Tensor, values: Tensor, shape: Attention) -> Tensor:
@@ -109,5 +118,5 @@ def _attend_segment(queries: Tensor, keys: Tensor, values: Tensor, shape: Attent
     if shape.slopes:
         mask = (-torch.tensor(shape.slopes)[:, None, None] * distance).masked_fill(~mask, -torch.inf)
     return F.scaled_dot_product_attention(
-        queries[None], keys[None], values[None], attn_mask=mask.to(queries.device), scale=shape.scale, enable_gqa=True
+        queries[None], keys[None], values[None], attn_mask=mask, scale=shape.scale, enable_gqa=True
     )[0]

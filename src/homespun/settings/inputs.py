@@ -1,10 +1,11 @@
 """Which model, and which data."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import BeforeValidator, ByteSize, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, NonNegativeInt, PositiveInt
 
 from homespun.settings.base import Precision, Settings, Several, as_table
 
@@ -14,6 +15,12 @@ COLUMN_SETTINGS = ("prompt_column", "prompt_format", "completion_column", "text_
 def _as_counts(given: Any) -> Any:
     pairs = [given] if isinstance(given, str) else given
     return as_table(",".join(map(str, pairs)).replace(",", " ").split() if isinstance(pairs, list | tuple) else pairs)
+
+
+def _known_device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?|mps|tpu", name):
+        raise ValueError("Give auto, cpu, cuda, cuda:N, mps or tpu")
+    return name
 
 
 class HubSettings(Settings):
@@ -30,14 +37,16 @@ class ModelSettings(HubSettings):
     """A run folder, a PEFT adapter or a soft prompt file to put on the model."""
     precision: Precision = "auto"
     """The arithmetic of the matrix products."""
-    device: Literal["auto", "cpu"] = "auto"
-    """Where the model runs."""
+    device: Annotated[str, AfterValidator(_known_device)] = "auto"
+    """cpu, cuda, cuda:1, mps or tpu. By default an NVIDIA GPU, if there is one."""
+    shards: Annotated[int, Field(gt=0, le=1024)] | None = None
+    """Split each layer over so many GPUs, processes or TPU cores, to generate and score."""
     bits: Literal[4, 16] | None = None
     """4 rounds a float model to NF4 as it is loaded, and 16 does not. By default, as its adapter was trained."""
     memory: ByteSize | None = None
-    """A memory budget, such as 4GB. By default, what is free."""
-    layers: Annotated[dict[Literal["cpu", "disk"], NonNegativeInt], BeforeValidator(_as_counts)] = Field({})
-    """How many layers go where, as in cpu=20,disk=12. By default, as few on disk as the memory allows."""
+    """A memory budget, such as 4GB, for each device. By default, what is free."""
+    layers: Annotated[dict[Literal["gpu", "cpu", "disk"], NonNegativeInt], BeforeValidator(_as_counts)] = Field({})
+    """How many layers go where, as in gpu=20,cpu=8,disk=4. By default, as many as fit in each, in that order."""
     scratch: Path | None = None
     """The folder for layers and blocks on disk. By default, homespun's cache."""
     top_blocks: PositiveInt | None = None
@@ -58,6 +67,17 @@ class ModelSettings(HubSettings):
     """end-token writes each newline as </s>, for fairseq's models. That is the default for XGLM."""
     trust_remote_code: bool = False
     """Run the code that comes with a model which Transformers does not know."""
+
+    @property
+    def is_split(self) -> bool:
+        """Whether the matrices are held by others than this process's PyTorch."""
+        return (self.shards or 1) > 1 or self.device == "tpu"
+
+    def _refuse_splitting(self, mend: str) -> None:
+        if self.is_split:
+            raise ValueError(
+                f"{'--device tpu' if self.device == 'tpu' else '--shards'} only generates and scores. {mend}"
+            )
 
 
 class DataSettings(Settings):

@@ -114,6 +114,14 @@ class TrainSettings(_TuningData):
     """Tokens in one pass through the model. A longer example goes through alone."""
     recompute: bool | None = None
     """Redo each layer in the backward pass, to save memory. By default, only for unusually long examples."""
+    devices: Annotated[int, Field(gt=0, le=4096)] | None = None
+    """How many GPUs, or processes on a CPU, share each batch. Under torchrun, as many as that has started."""
+    fsdp: bool | None = None
+    """Spread the weights over the devices. By default, for full tuning and for a base that does not fit on one."""
+    offload: bool = False
+    """Keep spread weights, with their gradients and optimizer state, in main memory. Implies --fsdp."""
+    deepspeed: Path | None = None
+    """A DeepSpeed config, for its ZeRO stage, offload, precision and clipping. Flags win over it."""
 
     @pydantic.field_validator("targets")
     @classmethod
@@ -130,6 +138,9 @@ class TrainSettings(_TuningData):
             raise ValueError("Give only one of --soft-text, --soft-ids and --soft-init.")
         if self.from_scratch and self.adapter:
             raise ValueError("A model from scratch cannot take an --adapter.")
+        if self.offload and not self.fsdp:
+            raise ValueError("--offload cannot be combined with --no-fsdp.")
+        self._refuse_splitting("To train on several devices, give --devices.")
         self._only_with("method", "lora", "rank", "alpha", "dropout", "targets")
         self._only_with("method", "soft-prompt", "soft_tokens", "soft_text", "soft_ids", "soft_init")
         self._only_with("method", "lora or soft-prompt", "bits", "layers")
@@ -143,6 +154,8 @@ class TrainSettings(_TuningData):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _method_follows_from_its_flags(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("offload") and values.get("fsdp") is None:
+            values = values | {"fsdp": True}
         if any(values.get(name) for name in ("soft_tokens", "soft_text", "soft_ids")):
             return {"method": "soft-prompt"} | values
         return {"method": "full"} | values if values.get("from_scratch") else values
@@ -192,6 +205,7 @@ class ExportSettings(ModelSettings):
 
     @pydantic.model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
+        self._refuse_splitting("Leave it out.")
         self._only_with("to", "merged", "dtype")
         self._only_with("to", "gguf", "type")
         self._only_with("to", "kobold", "author", "supported")
@@ -208,3 +222,8 @@ class QuantizeSettings(DataSettings, ModelSettings):
     """Data like that which the model will see. By default, the model writes its own."""
     calibration_tokens: Annotated[int, Field(ge=256, le=2**22)] = 16384
     """About how much of it is used."""
+
+    @pydantic.model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        self._refuse_splitting("Leave it out.")
+        return self

@@ -13,18 +13,20 @@ import torch
 
 from homespun.callbacks import Callbacks, Step
 from homespun.data.examples import Examples
-from homespun.data.packing import micro_batches
 from homespun.errors import RunError
-from homespun.evaluation.loss import mean_loss
+from homespun.loading.precision import use
 from homespun.machine import trim_heap
+from homespun.model.gathering import own_part
 from homespun.model.network import Network
 from homespun.settings import TrainSettings
 from homespun.training.memory import Room
-from homespun.training.precision import CHECK_EVERY, AutoPrecision
+from homespun.training.precision import AutoPrecision
 from homespun.training.schedule import examples_for, rate_share
 from homespun.training.state import State
+from homespun.training.team import Team
 
 SAVE_SECONDS = 300
+LEAST_SCALE, RESCALE_EVERY = 2**-10, 500
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Loop:
     peak_rate: float
     room: Room
     auto_precision: AutoPrecision | None
+    team: Team
     callbacks: Callbacks
     log: Callable[[Step], None]
     save: Callable[[], None]
@@ -50,7 +53,7 @@ class Loop:
 
     def run(self) -> None:
         """Until it is finished or asked to stop. Ctrl-C saves, and is then passed on."""
-        stopping, saved_at = self.finished, time.monotonic()
+        stopping, interrupted, saved_at = self.finished, False, time.monotonic()
         with _noting_signals(self.interrupted):
             while not stopping:
                 if step := self._step():
@@ -58,11 +61,13 @@ class Loop:
                         step = step._replace(eval_loss=self._evaluate())
                     self.log(step)
                     self.callbacks.on_step(step, self.steps)
-                stopping = self.finished or self.interrupted.is_set() or self.callbacks.should_stop()
-                if stopping or self._save_is_due(saved_at):
+                interrupted = self.interrupted.is_set()
+                stopping = self.finished or interrupted or self.callbacks.should_stop()
+                interrupted, stopping, saving = self.team.any(interrupted, stopping, self._save_is_due(saved_at))
+                if stopping or saving:
                     self.save()
                     saved_at = time.monotonic()
-        if self.interrupted.is_set():
+        if interrupted or self.interrupted.is_set():
             raise KeyboardInterrupt
 
     def _step(self) -> Step | None:
@@ -70,17 +75,21 @@ class Loop:
         progress, started = self.state.progress, time.perf_counter()
         self._check_precision()
         examples = examples_for(progress.step, self.examples, self.settings)
-        gradients = self.state.optimizer.cleared_gradients()
-        if (loss := self._accumulate(examples)) is None:
-            return None
-        norm = torch.nn.utils.get_total_norm(gradients).item() / examples.targets
-        if not math.isfinite(loss + norm):
-            overflowed = self.state.arithmetic.precision == "fp16"
-            mend = "fp16 overflowed: use another --precision" if overflowed else "Lower --lr"
-            raise RunError(f"The loss or its gradient is not finite at step {progress.step + 1}. {mend}.")
+        is_scaled = self.state.arithmetic.precision == "fp16"
+        while True:
+            gradients, scale = self.state.optimizer.cleared_gradients(), progress.loss_scale if is_scaled else 1.0
+            if (loss := self._accumulate(examples, scale)) is None:
+                return None
+            if math.isfinite(loss + (norm := self.team.add_up(gradients) / (scale * examples.targets))):
+                break
+            if not (is_scaled and math.isfinite(loss) and scale > LEAST_SCALE):
+                mend = "fp16 overflowed: use another --precision" if is_scaled else "Lower --lr"
+                raise RunError(f"The loss or its gradient is not finite at step {progress.step + 1}. {mend}.")
+            progress.loss_scale /= 4
+        if is_scaled and progress.step % RESCALE_EVERY == RESCALE_EVERY - 1:
+            progress.loss_scale *= 2
         shrink = min(1.0, self.settings.clip / (norm + 1e-6)) if self.settings.clip else 1.0
-        for gradient in gradients:
-            gradient *= shrink / examples.targets
+        torch._foreach_mul_(list(map(own_part, gradients)), shrink / (scale * examples.targets))
 
         rate = self.peak_rate * rate_share(progress.step, self.steps, progress.warmup, self.settings)
         progress.step += 1
@@ -90,27 +99,36 @@ class Loop:
         progress.seconds += time.perf_counter() - started
         return Step(progress.step, loss / examples.targets, rate, norm, progress.tokens, progress.seconds)
 
-    def _accumulate(self, examples: Examples) -> float | None:
+    def _accumulate(self, examples: Examples, scale: float) -> float | None:
         """Sums loss and gradients over all targets, so that it cannot matter how they are split into passes."""
         network, progress, asked, total = self.network, self.state.progress, self.settings.recompute, 0.0
         prompted = [example.after_soft_prompt(network.soft_length) for example in examples]
-        with _with_dropout(network, self.settings.seed, progress.step):
-            for batch in micro_batches(prompted, progress.micro_batch):
-                if self.interrupted.is_set():
+        longest = max(progress.micro_batch, *(len(example.ids) for example in prompted))
+        with _with_dropout(network, self.settings.seed, progress.step + self.team.rank * 2**32):
+            for batch, counts in self.team.passes(prompted, progress.micro_batch):
+                if self.interrupted.is_set() and self.team.size == 1:
                     return None
-                loss = network.loss(batch, self.room.share_to_recompute(len(batch.ids)) if asked is None else asked)
+                tokens = longest if self.team.in_step else len(batch.ids)  # all must redo the same layers
+                loss = network.loss(batch, self.room.share_to_recompute(tokens) if asked is None else asked)
                 trim_heap()
-                loss.backward()
-                total += loss.item()
+                (loss * scale * counts).backward()
+                total += loss.item() * counts
                 trim_heap()
-        return total
+        return self.team.sum(total)[0]
 
     def _check_precision(self) -> None:
-        progress, auto = self.state.progress, self.auto_precision
-        if auto and progress.gradient_cosine and progress.tokens - progress.checked_at >= CHECK_EVERY:
-            progress.gradient_cosine = auto.check_again(progress.step)
-            progress.checked_at = progress.tokens
-            self.state.arithmetic = auto.weights.arithmetic or self.state.arithmetic
+        """The leader checks for all."""
+        state, auto = self.state, self.auto_precision
+        if not (auto and auto.is_due(state.progress)):
+            return
+        if self.team.leads:
+            auto.check(state.progress)
+        is_new = auto.weights.arithmetic is not state.arithmetic
+        progress, arithmetic = self.team.share(lambda: (state.progress, auto.weights.arithmetic if is_new else None))
+        vars(state.progress).update(vars(progress))
+        state.arithmetic = arithmetic or state.arithmetic
+        if arithmetic and not self.team.leads:
+            use(self.network, arithmetic, True, self.callbacks)
 
     def _save_is_due(self, saved_at: float) -> bool:
         if self.settings.save_every:
@@ -125,7 +143,7 @@ class Loop:
 
     def _evaluate(self) -> float:
         progress = self.state.progress
-        progress.eval_loss = loss = mean_loss(self.network, self.held_out, self.callbacks)
+        progress.eval_loss = loss = self.team.mean_loss(self.network, self.held_out, self.callbacks)
         progress.evals_since_best += 1
         if progress.best_loss is None or loss < progress.best_loss:
             progress.best_loss, progress.best_step, progress.evals_since_best = loss, progress.step, 0

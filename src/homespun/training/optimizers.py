@@ -1,12 +1,13 @@
 """Optimizers whose whole state is a table of named tensors. torch's classes would import its compiler, for seconds."""
 
 from abc import ABC, abstractmethod
-from typing import cast
+from collections import defaultdict
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from homespun.model.gathering import gathered, own_part, part_for
 from homespun.settings import TrainSettings
 
 
@@ -23,8 +24,10 @@ class Optimizer(ABC):
         """They are reused: made afresh among each step's short-lived arrays, they would fragment the heap."""
         gradients = []
         for parameter in self.parameters.values():
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.zero_()
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             gradients.append(parameter.grad)
+        if gradients:
+            torch._foreach_zero_(list(map(own_part, gradients)))
         return gradients
 
     @torch.no_grad()
@@ -32,7 +35,7 @@ class Optimizer(ABC):
         """`step` counts from 1. Norms and biases do not decay."""
         if decay := self.settings.weight_decay:
             for parameter in self.parameters.values():
-                parameter.mul_(1 - rate * decay * (parameter.ndim > 1))
+                own_part(parameter).mul_(1 - rate * decay * (parameter.ndim > 1))
         self._update(step, rate)
 
     @abstractmethod
@@ -47,14 +50,19 @@ class AdamW(Optimizer):
         return {"mean": torch.zeros_like(parameter), "square": torch.zeros_like(parameter)}
 
     def _update(self, step: int, rate: float) -> None:
-        weights: list[Tensor] = list(self.parameters.values())
-        gradients = [cast(Tensor, weight.grad) for weight in weights]
-        means, squares = ([self.state[f"{kind}/{name}"] for name in self.parameters] for kind in ("mean", "square"))
+        """With offload, some weights are on the CPU. One call takes those of one device."""
+        by_device = defaultdict(list)
+        for name, weight in self.parameters.items():
+            parts = [*map(own_part, (weight, weight.grad, self.state[f"mean/{name}"], self.state[f"square/{name}"]))]
+            by_device[parts[0].device].append(parts)
         beta1, beta2 = self.settings.betas
-        adamw(
-            weights, gradients, means, squares, [], [torch.tensor(step - 1.0) for _ in weights],
-            fused=True, amsgrad=False, beta1=beta1, beta2=beta2, lr=rate, weight_decay=0.0, eps=1e-8, maximize=False,
-        )  # fmt: skip
+        for device, rows in by_device.items():
+            weights, gradients, means, squares = map(list, zip(*rows, strict=True))
+            adamw(
+                weights, gradients, means, squares, [], list(torch.full((len(rows),), step - 1.0, device=device)),
+                fused=True, amsgrad=False, maximize=False,
+                beta1=beta1, beta2=beta2, lr=rate, weight_decay=0.0, eps=1e-8,
+            )  # fmt: skip
 
 
 class Adafactor(Optimizer):
@@ -64,7 +72,8 @@ class Adafactor(Optimizer):
         state = {"mean": torch.zeros_like(parameter)} if self.settings.momentum else {}
         if parameter.ndim == 1:
             return state | {"square": torch.zeros_like(parameter)}
-        return state | {"rows": torch.zeros(len(parameter), 1), "columns": torch.zeros(parameter[0].numel())}
+        zeros = own_part(parameter).new_zeros
+        return state | {"rows": zeros(len(parameter), 1), "columns": zeros(parameter.shape[1:].numel())}
 
     def _update(self, step: int, rate: float) -> None:
         news = step**-self.settings.decay_rate
@@ -73,16 +82,16 @@ class Adafactor(Optimizer):
             if parameter.ndim == 1:
                 change = parameter.grad * self.state[f"square/{name}"].lerp_(parameter.grad**2 + 1e-30, news).rsqrt()
             else:
-                gradient = parameter.grad.flatten(1)
+                gradient = gathered(parameter.grad).flatten(1)
                 squares = [gradient.norm(dim=axis).square() / gradient.shape[axis] + 1e-30 for axis in (1, 0)]
                 rows = self.state[f"rows/{name}"].lerp_(squares[0][:, None], news)
                 columns = self.state[f"columns/{name}"].lerp_(squares[1], news)
-                change = gradient.mul_((rows / rows.mean()).rsqrt()).mul_(columns.rsqrt()).view_as(parameter)
+                change = gradient.mul_((rows / rows.mean()).rsqrt()).mul_(columns.rsqrt()).view(parameter.shape)
             change /= (change.norm() / change.numel() ** 0.5).clamp(min=1)
-            change *= rate
+            change = part_for(parameter, change).mul_(rate)
             if self.settings.momentum:
-                change = self.state[f"mean/{name}"].lerp_(change, 1 - self.settings.momentum)
-            parameter.sub_(change)
+                change = own_part(self.state[f"mean/{name}"]).lerp_(change, 1 - self.settings.momentum)
+            own_part(parameter).sub_(change)
 
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {"adamw": AdamW, "adafactor": Adafactor}

@@ -15,7 +15,7 @@ from homespun.machine import MB
 from homespun.model.weights import Arithmetic
 from homespun.settings import TrainSettings
 from homespun.training import setup
-from homespun.training.memory import MICRO_BATCH, Fitting
+from homespun.training.memory import USUAL_LENGTH, Fitting
 from homespun.training.precision import candidates
 from homespun.training.rehearsal import rehearse
 from homespun.training.schedule import count_steps
@@ -45,19 +45,22 @@ def plan(
     *, callbacks: Callbacks = QUIET, tokenize: Tokenize | None = None, **options: Any,
 ) -> Plan:  # fmt: skip
     """`options` are those of `TrainSettings`."""
-    blueprint, settings = find_base(model, TrainSettings.of(settings, options), callbacks)
+    blueprint, settings = find_base(
+        model, setup.with_deepspeed(TrainSettings.of(settings, options), callbacks), callbacks
+    )
     if not blueprint.family:
         raise SettingsError(f"plan needs our own decoder. {blueprint.why_foreign}")
     setup.add_tokens(blueprint, settings.add_tokens, settings.chat_template)
     settings = setup.settle_landmarks(blueprint, settings)
     soft_length = setup.soft_length(blueprint, settings)
     if data is None:
-        length = min(settings.max_length or MICRO_BATCH, blueprint.context_length - soft_length)
+        length = min(settings.max_length or USUAL_LENGTH, blueprint.context_length - soft_length)
         examples = _assumed(settings.limit or ASSUMED_EXAMPLES, length)
         callbacks.on_message(f"With no data given, this assumes {len(examples):,} examples of {length:,} tokens.")
     else:
         examples = read_data(blueprint, data, settings, tokenize, callbacks)[0]
 
+    settings = TrainSettings.of(settings, setup.spreading(blueprint, examples, settings))
     fitting = Fitting.of(blueprint, examples, soft_length, settings)
     arithmetic = Arithmetic(candidates(fitting, examples)[0])
     fit, advice, steps = fitting.fit(arithmetic), fitting.problem(arithmetic), count_steps(settings, len(examples))
@@ -65,7 +68,8 @@ def plan(
     seconds = None
     if not advice:
         for_token, for_update = rehearse(blueprint, examples, soft_length, settings, arithmetic.precision, fit)
-        seconds = tokens * for_token + steps * for_update
+        at_once = 1 if fitting.footprint.device.is_host else settings.devices or 1
+        seconds = tokens * for_token / at_once + steps * for_update
     share = fit.room.share_to_recompute(max(fit.micro_batch, fitting.passes.usual))
     return Plan(
         fits=not advice,
@@ -76,7 +80,7 @@ def plan(
         precision=arithmetic.precision,
         micro_batch=fit.micro_batch,
         recomputed_share=share if settings.recompute is None else float(settings.recompute),
-        placement=places(fitting.footprint, arithmetic, fit.on_disk),
+        placement=places(fitting.footprint, arithmetic, fit.shelving),
         advice=advice,
     )
 

@@ -19,19 +19,20 @@ from homespun.model.batch import Batch
 from homespun.model.native import NativeNetwork
 from homespun.model.network import Network
 from homespun.model.weights import Arithmetic
-from homespun.ops.cpu import memory, probe, processor
+from homespun.ops.cpu import memory
 from homespun.training.memory import Fitting
 from homespun.training.optimizers import Optimizer
+from homespun.training.state import Progress
 
 ACCEPTED = 0.992  # the least cosine on a sample; there is a margin, since other batches must still reach 0.99
 AIMED_AT = 0.994  # when matrices are moved to fp32
 # A model that starts below the first cosine magnifies small errors now and then, and needs a wider margin.
 FRAGILE, AIMED_AT_IF_FRAGILE = 0.95, 0.999
-MOST_IN_FP32 = 0.8  # the share of weights beyond which nothing is gained
 CHECK_TOKENS, MORE_TOKENS, CALIBRATION_TOKENS, CROP = 256, 768, 384, 128
 MOST_COMPARED = 10_000_000  # of the trained weights
 CONVERTING_PAYS = 1500  # tokens in a step, from which it pays to convert trained weights after each
-CHECK_EVERY = 150_000  # tokens
+CHECK_EVERY = 150_000  # tokens on a CPU; a GPU trains on a hundred times as many while it checks
+RETRIES = 3
 
 
 class _Check(NamedTuple):
@@ -44,10 +45,12 @@ def candidates(fitting: Fitting, examples: Examples) -> list[str]:
     settings, footprint = fitting.settings, fitting.footprint
     if settings.precision != "auto":
         return [settings.precision]
+    if settings.fsdp:
+        return [footprint.device.half]
     converts_too_often = footprint.mastered and settings.batch_size * examples.lengths.mean() < CONVERTING_PAYS
-    if converts_too_often or footprint.entries < SMALLEST_MODEL:
+    if (converts_too_often and footprint.device.is_host) or footprint.entries < SMALLEST_MODEL:
         return ["fp32"]
-    return [*(name for name in probe.speedups() if name == "int8" or not footprint.grid), "fp32"]
+    return [*footprint.device.precisions(bool(footprint.grid)), "fp32"]
 
 
 class AutoPrecision:
@@ -57,10 +60,10 @@ class AutoPrecision:
         self.network, self.weights, self.optimizer = network, network.weights, optimizer
         self.examples, self.fitting, self.seed, self.callbacks = examples, fitting, fitting.settings.seed, callbacks
 
-    def choose(self) -> float | None:
+    def choose(self, step: int) -> float | None:
         """Puts the weights in their arithmetic. Returns the gradient's cosine against fp32, unless it is fp32."""
         for precision in candidates(self.fitting, self.examples)[:-1]:
-            crops = sample_crops(self.examples, self.network.soft_length, [self.seed, 0])
+            crops = sample_crops(self.examples, self.network.soft_length, [self.seed, step])
             arithmetic = self._calibrated(precision, crops)
             check = self._new_check(crops)  # before the weights take up memory
             self._use(arithmetic)
@@ -69,7 +72,29 @@ class AutoPrecision:
         self._use(Arithmetic("fp32"))
         return None
 
-    def check_again(self, step: int) -> float | None:
+    @property
+    def falls_short(self) -> bool:
+        """Of the fastest arithmetic that there is."""
+        chosen, fastest = self.weights.arithmetic, candidates(self.fitting, self.examples)[0]
+        return not chosen or chosen.precision != fastest or bool(chosen.kept_in_fp32 - self.weights.unfit_for_int8)
+
+    def is_due(self, progress: Progress) -> bool:
+        """New landmarks make the first gradients rough, so a run that has them may move back up."""
+        since = (progress.tokens - progress.checked_at) / (1 if self.network.device.is_host else 100)
+        if progress.retries:
+            return since >= CHECK_EVERY / 3
+        return bool(progress.gradient_cosine) and since >= CHECK_EVERY
+
+    def check(self, progress: Progress) -> None:
+        if progress.retries:
+            progress.gradient_cosine = self.choose(progress.step)
+            progress.retries = (progress.retries - 1) * self.falls_short
+            self.callbacks.on_message(describe(self.network, self.weights.arithmetic, progress.gradient_cosine))
+        else:
+            progress.gradient_cosine = self._check_again(progress.step)
+        progress.checked_at = progress.tokens
+
+    def _check_again(self, step: int) -> float | None:
         """Training moves the activations, so a failure is first answered with a new calibration."""
         before, crops = (
             self.weights.arithmetic,
@@ -103,7 +128,7 @@ class AutoPrecision:
         kept, aim = arithmetic.kept_in_fp32, AIMED_AT_IF_FRAGILE if cosine < FRAGILE else AIMED_AT
         for group in sorted(harm, key=harm.__getitem__, reverse=True):
             kept |= group
-            if sum(sizes[name] for name in kept) > MOST_IN_FP32 * sum(sizes.values()):
+            if sum(sizes[name] for name in kept) > self.network.device.most_in_fp32 * sum(sizes.values()):
                 break
             with self.weights.exact(kept):
                 agrees = self._agreement(first) >= aim and (cosine := self._agreement(wider)) >= aim
@@ -139,13 +164,14 @@ class AutoPrecision:
 
     def _gradient(self, batches: list[Batch]) -> Tensor:
         """Several copies of a large gradient would not fit, so it is sampled. An odd stride meets every kind."""
-        parameters = list(self.network.masters.values())[:-1] or list(self.network.trainable().values())
+        trained = self.network.trainable()
+        parameters = [trained[name] for name in trained if name.startswith("masters.")] or list(trained.values())
         parameters = parameters[:: sum(map(torch.numel, parameters)) // MOST_COMPARED | 1]
         room = self.fitting.fit(self.weights.arithmetic or Arithmetic("int8")).room
         self.optimizer.cleared_gradients()
         for batch in track(batches, "Checking precision", self.callbacks):
             self.network.loss(batch, room.share_to_recompute(4 * len(batch.ids))).backward()  # fp32 takes far more
-        return torch.cat([cast(Tensor, parameter.grad).flatten() for parameter in parameters])
+        return torch.cat([cast(Tensor, parameter.grad).flatten() for parameter in parameters]).cpu()
 
 
 def sample_crops(examples: Examples, soft_length: int, seed: Sequence[int]) -> Iterator[Example]:
@@ -167,7 +193,8 @@ def take(crops: Iterator[Example], tokens: int) -> list[Example]:
 
 def describe(network: Network, arithmetic: Arithmetic | None, cosine: float | None) -> str:
     assert arithmetic
-    text = f"Precision: {arithmetic.precision}" + f" ({processor.DESCRIPTION})" * (arithmetic.precision == "int8")
+    matters = arithmetic.precision == "int8" or not network.device.is_host
+    text = f"Precision: {arithmetic.precision}" + f" ({network.device.description})" * matters
     if arithmetic.kept_in_fp32 and isinstance(network, NativeNetwork):
         sizes = network.weights.sizes
         share = sum(sizes[name] for name in arithmetic.kept_in_fp32) / sum(sizes.values())

@@ -17,11 +17,11 @@ from homespun.methods.adapting import attach
 from homespun.methods.lora import new_lora
 from homespun.model.batch import Batch
 from homespun.model.build import Reader
+from homespun.model.devices import find_device
 from homespun.model.naming import Names, Part
 from homespun.model.native import NativeNetwork
+from homespun.model.sources import StreamedWeight
 from homespun.model.spec import Spec
-from homespun.ops.cpu.ops import CpuOps
-from homespun.ops.layers import StreamedWeight
 from homespun.settings import TrainSettings
 from homespun.training.memory import Fit
 from homespun.training.optimizers import OPTIMIZERS
@@ -83,6 +83,7 @@ def rehearse(
             torch.nn.utils.get_total_norm(gradients)
             optimizer.update(step, 0.0)
         network.refresh()
+        network.device.synchronize()
         updates.append(time.perf_counter() - started)
     return scale * seconds / tokens, scale * min(updates)
 
@@ -90,12 +91,12 @@ def rehearse(
 def _miniature(blueprint: Blueprint, settings: TrainSettings) -> tuple[NativeNetwork, float]:
     """And how many times as large the model is."""
     assert blueprint.family
-    footprint = blueprint.footprint(backward=True)
+    footprint = blueprint.footprint(find_device(settings.device), backward=True)
     spec = footprint.spec
     layers = min(spec.layers, math.ceil(spec.layers * ENTRIES / footprint.entries))
     vocabulary = max(16, spec.vocabulary * layers // spec.layers)
     small = replace(spec, attention=spec.attention[:layers], rotary=spec.rotary[:layers], vocabulary=vocabulary)
-    network = NativeNetwork(_MadeUp(small, blueprint.family.names()), {}, CpuOps())
+    network = NativeNetwork(_MadeUp(small, blueprint.family.names()), {}, footprint.device)
     if settings.method == "full":
         network.unfreeze()
     elif footprint.grid:
@@ -111,4 +112,5 @@ def _pass(network: NativeNetwork, batch: Batch) -> None:
     assert batch.targets is not None
     x, rotations = decoder.enter(network.embed(batch.ids.clamp(min=0)).requires_grad_(), batch.layout.positions)
     x, _ = decoder.run_layers(x, decoder.ops, batch.layout, rotations, None)
-    decoder.ops.score(x[batch.scored], decoder.head, batch.targets).backward()
+    decoder.ops.score(x[batch.scored], decoder.head, batch.targets.to(x.device)).backward()
+    network.device.synchronize()

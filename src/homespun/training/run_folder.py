@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import filelock
@@ -14,12 +14,14 @@ from homespun.formats.files import read_text, write_bytes
 from homespun.formats.record import RECORD, Record
 from homespun.settings import DataSettings, HubSettings, TrainSettings, flag
 from homespun.training.state import State
+from homespun.training.team import Team
 
 LOCK = ".lock"
 _HALF_WRITTEN = ("checkpoints/.*", ".*.partial", ".tmp*")
 # These change how long a run is, what it costs or what it shows. The data's are covered by its fingerprint.
 _MAY_CHANGE = {
     *("epochs", "steps", "patience", "memory", "micro_batch", "recompute", "device", "layers", "scratch"),
+    *("devices", "fsdp", "offload", "deepspeed", "shards"),
     *("top_blocks", "retrieve", "blocks_on_disk"),
     *("eval", "eval_every", "save_every", "keep", "samples", "log_to"),
     *("adapter", "tokenizer", "chat_template", "system", "trust_remote_code"),
@@ -29,19 +31,26 @@ _MAY_CHANGE = {
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path, self._metrics = path, path / "metrics.jsonl"
+    """Only a team's leader touches it, so the other machines need not see it."""
+
+    def __init__(self, path: Path, team: Team) -> None:
+        self.path, self._metrics, self._team = path, path / "metrics.jsonl", team
+        self.stored = team.share(self._inspect)
+
+    def _inspect(self) -> Record | None:
+        path = self.path
         if path.exists() and not path.is_dir():
             raise RunError(f"--out {path} is a file. Give a folder.")
         # A merged export has a record too, but is no run.
-        self.stored = Record.read(path) if (path / "checkpoints").is_dir() else None
+        stored = Record.read(path) if (path / "checkpoints").is_dir() else None
         leftovers = {LOCK, "checkpoints", f".{RECORD}.partial", ".DS_Store"}
         if (
-            not self.stored
+            not stored
             and path.exists()
             and ({item.name for item in path.iterdir()} - leftovers or any(path.glob("checkpoints/*")))
         ):
             raise RunError(f"{path} is not empty, and is not a run that can be resumed. Choose another --out.")
+        return stored
 
     @property
     def checkpoints(self) -> list[Path]:
@@ -67,6 +76,12 @@ class RunFolder:
 
     @contextmanager
     def claim(self, record: Record) -> Iterator[None]:
+        with self._locked(record) if self._team.leads else nullcontext():
+            self.stored = self._team.share(lambda: self.stored)
+            yield
+
+    @contextmanager
+    def _locked(self, record: Record) -> Iterator[None]:
         self._refuse_another_run(record)
         try:
             (self.path / "checkpoints").mkdir(parents=True, exist_ok=True)
@@ -92,22 +107,29 @@ class RunFolder:
             )
 
     def resume(self, state: State, callbacks: Callbacks) -> bool:
+        if path := self._team.share(lambda: self._last_whole(state, callbacks)):
+            state.read(path, self._team)
+        return bool(path)
+
+    def _last_whole(self, state: State, callbacks: Callbacks) -> Path | None:
         for path in self.checkpoints:
             try:
-                state.read(path)
+                state.check(path)
             except RunError as error:
                 callbacks.on_warning(f"{error} Looking for an earlier checkpoint.")
                 continue
-            return True
+            return path
         if self.has_progress:
             raise RunError(
                 f"{self.path} has no checkpoint to resume from. "
                 "To train on from its weights, give it as the model, with another --out."
             )
-        return False
+        return None
 
     def save(self, state: State, keep: int) -> Path:
-        state.write(path := self._checkpoint(state.progress.step))
+        state.write(path := self._checkpoint(state.progress.step), self._team)
+        if not self._team.leads:
+            return path
         earlier = [other for other in self.checkpoints if other < path and other != self._checkpoint(0)]
         for other in set(self.checkpoints) - {path, *earlier[: keep - 1]}:
             other.unlink()

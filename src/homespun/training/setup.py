@@ -15,13 +15,48 @@ from homespun.methods.adapting import attach
 from homespun.methods.lora import new_lora
 from homespun.methods.soft_prompt import embedding_size, new_soft_prompt, starting_tokens
 from homespun.methods.tokens import add_rows, find_untrained, train_rows
+from homespun.model.weights import Arithmetic
 from homespun.settings import TrainSettings, flag
+from homespun.settings.deepspeed import read_deepspeed
 from homespun.text.template import ChatTemplate
 from homespun.text.tokenizer import Tokenizer
+from homespun.training.memory import Fitting
+from homespun.training.precision import candidates
+from homespun.training.team import count_processes
 
 LORA_RATE, FULL_RATE, SCRATCH_RATE = 5e-4, 5e-5, 1e-3
 SOFT_RATE = 0.08  # times the size of an embedding's entries; at 0.3, SmolLM2's loss jumps about
 _SHAPE_SETTINGS = ("rank", "alpha", "targets", "soft_tokens", "soft_text", "soft_ids", "soft_init")
+
+
+def with_deepspeed(settings: TrainSettings, callbacks: Callbacks) -> TrainSettings:
+    if not settings.deepspeed:
+        return settings
+    theirs, idle = read_deepspeed(settings.deepspeed)
+    if idle:
+        callbacks.on_warning(f"These keys of {settings.deepspeed} have no effect here: {', '.join(idle)}.")
+    return TrainSettings.of(theirs, settings)
+
+
+def spreading(blueprint: Blueprint, examples: Examples, settings: TrainSettings) -> dict[str, object]:
+    """The settings that follow from whether the weights are spread over the devices."""
+    obstacles = {
+        "a model that runs through Transformers": not blueprint.family,
+        "a quantised base": blueprint.grid and settings.method != "full",
+        "--precision int8": settings.precision == "int8",
+        "--layers": settings.layers,
+        "--samples": settings.samples and "samples" in settings.model_fields_set,
+    }
+    obstacle = next((name for name, applies in obstacles.items() if applies), None)
+    if settings.fsdp and obstacle:
+        raise SettingsError(f"--fsdp cannot be combined with {obstacle}.")
+    wanted = settings.fsdp
+    if wanted is None and not obstacle and count_processes(settings)[0] > 1:
+        fitting = Fitting.of(blueprint, examples, soft_length(blueprint, settings), settings)
+        wanted = (
+            settings.method == "full" or fitting.fit(Arithmetic(candidates(fitting, examples)[0])).shelving.layers > 0
+        )
+    return {"fsdp": True, "samples": 0} if wanted else {}
 
 
 def settle_method(blueprint: Blueprint, settings: TrainSettings) -> TrainSettings:
@@ -105,7 +140,8 @@ def make_trainable(
     add_rows(network, known_tokens, len(tokenizer) + bool(network.landmarks and not has_row))
     if settings.method == "full":
         model.merge()
-        network.unfreeze()
+        if not settings.fsdp:  # or that does it, a layer at a time
+            network.unfreeze()
         return
     if not model.blueprint.adapter and settings.method == "lora":
         attach(
@@ -123,7 +159,7 @@ def make_trainable(
     markers = {
         token for token in tokenizer.backend.get_added_tokens_decoder() if token in used and token < known_tokens
     }
-    if untrained := find_untrained(network, markers - set(network.tables[0].changed.tolist())):
+    if untrained := find_untrained(network, markers - set(network.tables[0].changed.cpu().tolist())):
         names = ", ".join(map(tokenizer.spelling, untrained))
         callbacks.on_message(f"The base has never learnt {names}, so the rows for that are trained too.")
         train_rows(network, untrained)

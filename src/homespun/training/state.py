@@ -1,9 +1,10 @@
 """All that a checkpoint holds, which is all that is needed to go on exactly as an unbroken run would."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import torch
@@ -12,9 +13,11 @@ from torch import Tensor
 
 from homespun.errors import RunError
 from homespun.formats.files import write_tensors
+from homespun.model.gathering import gathered, own_part, part_for
 from homespun.model.weights import Arithmetic
-from homespun.ops.cpu.int8_matrix import Calibration
+from homespun.ops.calibration import Calibration
 from homespun.training.optimizers import Optimizer
+from homespun.training.team import Team
 
 
 class Sample(BaseModel):
@@ -35,6 +38,9 @@ class Progress(BaseModel):
     kept_in_fp32: list[str] = []
     gradient_cosine: float | None = None  # at the last check, if precision is being checked
     checked_at: int = 0  # tokens
+    device: str = "cpu"  # the kind that the precision was chosen for
+    retries: int = 0  # of a precision that failed its check at the start
+    loss_scale: float = 256.0  # in fp16, so that small gradients do not vanish
 
     eval_loss_before: float | None = None
     eval_loss: float | None = None
@@ -69,37 +75,49 @@ class State:
         for name, tensor in weights.items():
             self.optimizer.parameters[name].detach().copy_(tensor)
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, team: Team) -> None:
         self.progress.precision = self.arithmetic.precision
         self.progress.kept_in_fp32 = sorted(self.arithmetic.kept_in_fp32)
-        tensors = self._live() | {f"best/{name}": tensor for name, tensor in self.best.items()}
-        tensors |= {f"calibration/{name}": torch.stack(rows) for name, rows in self.arithmetic.calibrations.items()}
-        write_tensors(path, tensors, progress=self.progress.model_dump_json())
+        tensors = {f"calibration/{name}": torch.stack(rows) for name, rows in self.arithmetic.calibrations.items()}
+        for name, tensor in (self._live() | {f"best/{name}": tensor for name, tensor in self.best.items()}).items():
+            whole = gathered(tensor)
+            if team.leads:
+                tensors[name] = whole.cpu()
+        if team.leads:
+            write_tensors(path, tensors, progress=self.progress.model_dump_json())
 
-    def read(self, path: Path) -> None:
-        """Nothing changes unless the file is whole."""
-        live = self._live()
-        try:
-            with safetensors.safe_open(path, "pt", backend="pread") as file:
-                progress, names = Progress.model_validate_json(file.metadata()["progress"]), file.keys()
-                if wrong := [
-                    name
-                    for name in live
-                    if name not in names or file.get_slice(name).get_shape() != list(live[name].shape)
-                ]:
-                    raise ValueError(f"it lacks {wrong[0]}")
-                for name, tensor in live.items():
-                    tensor.copy_(file.get_tensor(name))
-                best, calibrations = (
-                    {name.removeprefix(kind): file.get_tensor(name) for name in names if name.startswith(kind)}
-                    for kind in ("best/", "calibration/")
-                )
-        except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
-            raise RunError(f"{path} is damaged: {str(error).splitlines()[0]}.") from error
-        self.progress, self.best = progress, best
-        measured = {name: Calibration(*rows) for name, rows in calibrations.items()}
-        self.arithmetic = Arithmetic(progress.precision, frozenset(progress.kept_in_fp32), measured)
+    def check(self, path: Path) -> tuple[Progress, list[str]]:
+        """That a checkpoint is whole, and of this run. Also gives the names of its tensors."""
+        with _opened(path) as file:
+            progress, names = Progress.model_validate_json(file.metadata()["progress"]), file.keys()
+            for name, tensor in self._live().items():
+                if name not in names or file.get_slice(name).get_shape() != list(tensor.shape):
+                    raise ValueError(f"it lacks {name}")
+        return progress, names
+
+    def read(self, path: Path, team: Team) -> None:
+        """The leader reads one tensor at a time, and each process keeps its part."""
+        (self.progress, names), live, measured = team.share(lambda: self.check(path)), self._live(), {}
+        with _opened(path) if team.leads else nullcontext() as file:
+            for name in names:
+                (kind, _, own), whole = name.partition("/"), team.share(lambda name=name: file.get_tensor(name))  # type: ignore[misc,union-attr]
+                if kind == "calibration":
+                    measured[own] = Calibration(*whole)
+                    continue
+                if kind == "best":
+                    live[name] = self.best[own] = torch.empty_like(live[f"weights/{own}"])
+                own_part(live[name]).copy_(part_for(live[name], whole))
+        self.arithmetic = Arithmetic(self.progress.precision, frozenset(self.progress.kept_in_fp32), measured)
 
     def _live(self) -> dict[str, Tensor]:
         weights = {f"weights/{name}": parameter.detach() for name, parameter in self.optimizer.parameters.items()}
         return weights | self.optimizer.state
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(path, "pt", backend="pread") as file:
+            yield file
+    except (OSError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+        raise RunError(f"{path} is damaged: {str(error).splitlines()[0]}.") from error

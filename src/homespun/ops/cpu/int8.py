@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from homespun.ops.calibration import Calibration
 from homespun.ops.cpu.elementwise import Stage
 from homespun.ops.cpu.extras import Extras
-from homespun.ops.cpu.int8_matrix import QUANTIZED_AT_ONCE, Calibration, Int8Matrix
+from homespun.ops.cpu.int8_matrix import QUANTIZED_AT_ONCE, Int8Matrix
 from homespun.ops.cpu.memory import as_array, empty
 from homespun.ops.cpu.sweep import NO_STAGE, NO_THIN, Thin
 from homespun.ops.layers import Move, Weight

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from homespun.ops.calibration import Calibration, random_signs
 from homespun.ops.cpu.byte_tiles import GROUPS, WEIGHT_OFFSET, Prefetching, add_byte_product, drain
 from homespun.ops.cpu.elementwise import Stage
 from homespun.ops.cpu.extras import Extras
@@ -20,23 +21,6 @@ from homespun.ops.cpu.sweep import Thin, sweep
 from homespun.ops.cpu.tiles import Tile, add_product, add_tile
 
 QUANTIZED_AT_ONCE = 384  # weight rows; a multiple of ROWS and of PANEL
-
-
-class Calibration(NamedTuple):
-    """What a matrix's inputs look like, channel by channel."""
-
-    centre: Tensor  # the median row
-    sink: Tensor  # the direction, of length 1, in which sequences' first tokens lie from it
-    spread: Tensor  # the root mean square of what remains, each row having been scaled to length 1
-
-    @classmethod
-    def measure(cls, x: Tensor, first: Tensor) -> "Calibration":
-        """From inputs [tokens, channels], and booleans that mark the first tokens."""
-        centre = x.median(dim=0).values
-        sink = F.normalize((x[first] - centre).sum(dim=0), dim=0)
-        rest = x - centre
-        rest -= torch.outer(rest @ sink, sink)
-        return cls(centre, sink, F.normalize(rest, dim=1).square().mean(dim=0).sqrt())
 
 
 class Panels(NamedTuple):
@@ -109,22 +93,11 @@ def balance(
     channels: int, blocks: Iterable[Tensor], calibration: Calibration | None
 ) -> tuple[Conditioning, np.ndarray, np.ndarray]:
     """How to condition a matrix's inputs, and its products with their centre and sink. It uses up `blocks` of rows."""
-    # Random signs keep the rotation from piling a row of like values into one channel.
-    gains = torch.randint(2, (channels,), generator=torch.Generator().manual_seed(0)) * 2.0 - 1
     if calibration is None:
-        return Conditioning(gains.numpy(), NO_VECTOR, NO_VECTOR), NO_VECTOR, NO_VECTOR
-    anchors, squares, products = torch.stack([calibration.centre, calibration.sink]), torch.zeros(channels), []
-    for block in blocks:
-        products.append(anchors @ block.T)
-        squares += block.square_().sum(dim=0)
-    gains *= (_floored(squares.sqrt()) / _floored(calibration.spread)).sqrt()
-    at_centre, at_sink = torch.cat(products, dim=1).numpy()
-    return Conditioning(gains.numpy(), *anchors.numpy()), at_centre, at_sink
-
-
-def _floored(sizes: Tensor) -> Tensor:
-    """Relative sizes. A channel that was silent in the sample may speak later, so none counts as nothing."""
-    return (sizes / sizes.mean().clamp(min=1e-30)).clamp(min=0.05)
+        return Conditioning(random_signs(channels).numpy(), NO_VECTOR, NO_VECTOR), NO_VECTOR, NO_VECTOR
+    gains, (at_centre, at_sink) = calibration.balance(blocks)
+    conditioning = Conditioning(*(part.numpy() for part in (gains, calibration.centre, calibration.sink)))
+    return conditioning, at_centre.numpy(), at_sink.numpy()
 
 
 def _as_panels(quantized: Quantized, count: int) -> Tensor:

@@ -34,7 +34,7 @@ class CpuOps(Ops):
             return super().project(x, linear, first, onto)
         if isinstance(first, Norm) and first.weight.requires_grad:
             x, first = self.norm(x, first), None
-        parameters = lora and lora.down, lora and lora.up, linear.weight.master(), linear.bias
+        parameters = lora and lora.down, lora and lora.up, linear.weight.master, linear.bias
         return Project.apply(x, onto, *parameters, linear, first, unread)
 
     def attend(
@@ -59,5 +59,5 @@ class CpuOps(Ops):
     def score(self, hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
         if head.vocabulary <= LIKELIEST:
             return super().score(hidden, head, targets)
-        parameters = head.weight.master(), head.table.change, head.bias
+        parameters = head.weight.master, head.table.change, head.bias
         return Score.apply(hidden, *parameters, head, targets, torch.is_grad_enabled())

@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from homespun.ops.calibration import Calibration
 from homespun.ops.cpu.codes import Codes, widen_to_floats
 from homespun.ops.cpu.int8 import Int8Weight
-from homespun.ops.cpu.int8_matrix import Calibration, balance
+from homespun.ops.cpu.int8_matrix import balance
 from homespun.ops.cpu.memory import empty
 from homespun.ops.cpu.nibble_product import Nibbles
 from homespun.ops.cpu.widening import Widening
-from homespun.ops.layers import Move, PiecewiseWeight
+from homespun.ops.layers import Move, PiecewiseWeight, Weight
 
 
 class PackedWeight(PiecewiseWeight):
@@ -33,6 +34,12 @@ class PackedWeight(PiecewiseWeight):
             piece = room[: inputs * (outputs - first)].reshape(inputs, -1)
             widen_to_floats(self.codes, first, piece)
             yield torch.from_numpy(piece).T
+
+    def multiplying_in(self, precision: str, calibration: Calibration | None, backward: bool) -> Weight:
+        if precision != "int8":
+            return self
+        assert calibration
+        return self.for_training(calibration) if backward else self.for_inference(calibration)
 
     def for_training(self, calibration: Calibration) -> Int8Weight:
         ahead = Widening.of(self.codes, False, *balance(self.shape[1], self.pieces(), calibration))

@@ -1,16 +1,15 @@
 """Finds out which arithmetic is right and fast on this processor."""
 
-import time
 from functools import cache
 
 import torch
 
+from homespun.ops.calibration import Calibration
 from homespun.ops.cpu.int8 import Int8Weight
-from homespun.ops.cpu.int8_matrix import Calibration
 from homespun.ops.cpu.processor import NATIVE_BF16
 from homespun.ops.layers import FloatWeight, Weight
+from homespun.ops.timing import WORTHWHILE, fastest
 
-WORTHWHILE = 1.25  # the least gain over fp32 that pays for converting to and fro
 _TOKENS, _INPUTS, _OUTPUTS = 192, 768, 1536
 
 
@@ -32,12 +31,7 @@ def speedups() -> dict[str, float]:
         weights["int8"] = _int8(matrix)
     if NATIVE_BF16:  # emulated, it is many times slower
         weights["bf16"] = FloatWeight(matrix.bfloat16())
-    best = dict.fromkeys(weights, float("inf"))
-    for _ in range(12):
-        for name, weight in weights.items():
-            start = time.perf_counter()
-            weight(x)
-            best[name] = min(best[name], time.perf_counter() - start)
+    best = fastest(weights, lambda weight: weight(x))
     gains = {name: best["fp32"] / best[name] for name in sorted(best, key=best.__getitem__)}
     return {name: gain for name, gain in gains.items() if gain >= WORTHWHILE}
 

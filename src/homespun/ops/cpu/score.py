@@ -30,7 +30,8 @@ class Score(torch.autograd.Function):
     ) -> Tensor:  # fmt: skip
         parts = zip((hidden, matrix, change, bias), ctx.needs_input_grad, strict=False)
         ctx.slopes = [
-            torch.zeros_like(part) if part is not None and wanted and with_gradients else None for part, wanted in parts
+            torch.zeros(part.shape) if part is not None and wanted and with_gradients else None
+            for part, wanted in parts
         ]
         d_hidden, d_matrix, d_change, d_bias = ctx.slopes
         loss, changed = torch.zeros(()), head.table.changed

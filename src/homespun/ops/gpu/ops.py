@@ -1,0 +1,106 @@
+"""Between two ops, a tensor has the type of the products. Only the residual stream stays in fp32."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from homespun.ops.gpu import attention
+from homespun.ops.landmarks import AnyCache, BlockCache
+from homespun.ops.layers import Head, Linear, Nonlinearity, Norm, PiecewiseWeight
+from homespun.ops.layout import Attention, LayerCache, Layout, Rotation
+from homespun.ops.portable import PortableOps
+from homespun.ops.reference import Ops, split_heads, summed_loss
+
+LOGITS_AT_ONCE = 2**28
+MOST_GRAPHS = 256  # for one function; each shape and kind of weight has its own
+
+_REFERENCE = Ops()
+
+
+def _project(
+    x: Tensor, linear: Linear, first: Norm | Nonlinearity | None, onto: Tensor | None, mask: Tensor | None
+) -> Tensor:
+    narrow = linear.weight.product_type
+    with torch.autocast(x.device.type, narrow, enabled=narrow != torch.float32):  # for LoRA's products
+        y = _REFERENCE.project_masked(x.float(), linear, first, onto, mask)
+    return y.to(narrow) if onto is None else y
+
+
+def _project_keeping_input(*arguments: Any) -> Tensor:
+    """The compiler redoes the norm or activation in the backward pass, and drops the product as unneeded."""
+    return checkpoint(_project, *arguments, use_reentrant=False)
+
+
+def _norm(x: Tensor, norm: Norm, onto: Tensor | None) -> Tensor:
+    return _REFERENCE.norm(x.float(), norm, onto)
+
+
+def _norm_heads(qkv: Tensor, counts: tuple[int, int, int], *norms: Norm) -> Tensor:
+    return _REFERENCE.norm_heads(qkv.float(), Attention(*counts, scale=1.0), *norms).to(qkv.dtype)
+
+
+def _rotated_heads(qkv: Tensor, counts: tuple[int, int, int], rotation: Rotation | None) -> list[Tensor]:
+    return [part.to(qkv.dtype).contiguous() for part in split_heads(qkv, Attention(*counts, scale=1.0), rotation)]
+
+
+@cache
+def _slopes(shape: Attention, device: torch.device) -> Tensor:
+    return torch.tensor(shape.slopes or [0.0] * shape.heads, device=device)
+
+
+class GpuOps(PortableOps):
+    def __init__(self, **compiling: Any) -> None:
+        """`compiling` goes to torch.compile. A shape is passed without its scale, which may differ by layer."""
+
+        def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+            return torch.compile(function, dynamic=True, **compiling)
+
+        self._project, self._project_keeping_input = compiled(_project), compiled(_project_keeping_input)
+        self._norm, self._norm_heads = compiled(_norm), compiled(_norm_heads)
+        self._rotated_heads, self._summed_loss = compiled(_rotated_heads), compiled(summed_loss)
+        config = torch._dynamo.config
+        config.recompile_limit = max(config.recompile_limit, MOST_GRAPHS)
+
+    def norm(self, x: Tensor, norm: Norm, onto: Tensor | None = None) -> Tensor:
+        return self._norm(x, norm, onto)
+
+    def norm_heads(self, qkv: Tensor, shape: Attention, query_norm: Norm, key_norm: Norm) -> Tensor:
+        return self._norm_heads(qkv, shape[:3], query_norm, key_norm)
+
+    def project(
+        self, x: Tensor, linear: Linear, first: Norm | Nonlinearity | None = None, onto: Tensor | None = None,
+        unread: bool = False,
+    ) -> Tensor:  # fmt: skip
+        if isinstance(linear.weight, PiecewiseWeight) or not len(x):
+            return _REFERENCE.project(x.float(), linear, first, onto)
+        project = self._project_keeping_input if torch.is_grad_enabled() else self._project
+        return project(x, linear, first, onto, linear.lora.draw_mask(len(x)) if linear.lora else None)
+
+    def attend(
+        self, qkv: Tensor, shape: Attention, layout: Layout, rotation: Rotation | None, cache: AnyCache | None
+    ) -> tuple[Tensor, AnyCache | None]:
+        if isinstance(cache, BlockCache) or not attention.fits(shape, layout.period, qkv.dtype):
+            return super().attend(qkv, shape, layout, rotation, cache)
+        queries, keys, values = self._rotated_heads(qkv, shape[:3], rotation)
+        placed = layout.on(qkv.device)
+        if isinstance(cache, LayerCache):
+            queries = queries.to(cache.values.dtype)
+            keys, values = (
+                stored.view(shape.kv_heads, -1, shape.head_size).index_copy_(1, placed.slots, new.to(stored.dtype))
+                for stored, new in ((cache.keys.mT, keys), (cache.values, values))
+            )
+        slopes = _slopes(shape, qkv.device)
+        return attention.attend(queries, keys, values, shape, placed, slopes, layout.period).flatten(1), cache
+
+    def score(self, hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
+        """The last tile's logits are kept, so a usual batch needs them only once."""
+        if isinstance(head.weight, PiecewiseWeight):
+            return super().score(hidden, head, targets)
+        size = LOGITS_AT_ONCE // head.vocabulary
+        *tiles, last = zip(hidden.split(size), targets.split(size), strict=True)
+        losses = [checkpoint(self._summed_loss, head, *tile, use_reentrant=False) for tile in tiles]
+        return sum(losses, self._summed_loss(head, *last))

@@ -1,0 +1,1 @@
+"""For TPUs, by way of JAX."""
