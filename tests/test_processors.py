@@ -42,3 +42,13 @@ def test_the_kernels_are_right(name, features, how, tmp_path):
 )
 def test_the_kernels_compile_to_the_fast_instruction(name, features, instruction, tmp_path):
     assert on(name, features, "compile", tmp_path).count(instruction) >= 12
+
+
+def test_kernels_keep_to_the_number_of_threads_that_torch_was_given():
+    """In a new process, since it is Numba's start that would change it."""
+    script = (
+        "import numba, torch; from homespun.ops.cpu import probe; torch.set_num_threads(1); probe.int8_is_right();"
+        "print(torch.get_num_threads(), numba.get_num_threads())"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["1", "1"]

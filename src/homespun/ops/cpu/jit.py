@@ -227,4 +227,13 @@ def _play(calls: np.ndarray, threads: int | None = None) -> None:
     threads = threads or torch.get_num_threads()
     counters = np.zeros((len(calls), threads + 8), np.int64)  # shares done, and whether each is taken
     with _one_at_a_time:
+        _match_threads(threads)
         _spread(calls.ctypes.data, len(calls), counters.ctypes.data, counters.shape[1], threads)
+
+
+def _match_threads(threads: int) -> None:
+    """Numba would use every core, and as it starts it makes OpenMP, and so torch, do the same."""
+    before = torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    if torch.get_num_threads() != before:
+        torch.set_num_threads(before)
