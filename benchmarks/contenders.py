@@ -6,6 +6,7 @@ It prints a line of JSON after each step, and waits for a line on standard input
 import json
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -22,7 +23,7 @@ def report(seconds):
         sys.exit()
 
 
-def run_homespun(job, out):
+def run_homespun(job, out, _):
     import homespun
 
     class Reporter(homespun.Callbacks):
@@ -35,31 +36,37 @@ def run_homespun(job, out):
     homespun.train(job["model"], job["data"], out, callbacks=Reporter(), **job["settings"])
 
 
-def load_base(name, job):
+def load_base(name, job, dtype=torch.float32):
     import transformers
 
-    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     options = {"quantization_config": nf4, "device_map": "cpu"} if job["settings"].get("bits") == 4 else {}
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options)
 
 
-def peer_model(job):
+def peer_model(job, bf16):
+    """What is trained stays in fp32, and the base's own dropout is off, as they are in homespun."""
     import peft
 
     torch.manual_seed(0)
-    model = load_base(job["model"], job)
+    settings = job["settings"]
+    is_full = settings.get("method") == "full"
+    model = load_base(job["model"], job, torch.bfloat16 if bf16 and not is_full else torch.float32)
     model.config.use_cache = False
-    if job["settings"].get("method") == "full":
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    if is_full:
         return model
-    if rows := job["settings"].get("soft_tokens"):
+    if rows := settings.get("soft_tokens"):
         config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=rows)
         model = peft.get_peft_model(model, config)
         with torch.no_grad():
             start = model.get_input_embeddings().weight[job["soft_ids"]]
             model.prompt_encoder["default"].embedding.weight.copy_(start)
         return model
-    config = peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
-    return peft.get_peft_model(model, config)
+    shape = {"r": settings.get("rank", 16), "lora_alpha": 32, "lora_dropout": settings.get("dropout", 0.0)}
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **shape))
 
 
 def summed_loss(model, rows):
@@ -70,7 +77,7 @@ def summed_loss(model, rows):
         inputs["position_ids"] = torch.cat([torch.arange(len(row["labels"])) for row in rows])[None]
     soft = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", 0)
     logits = model(**inputs, logits_to_keep=scored + soft).logits[0]
-    return torch.nn.functional.cross_entropy(logits, labels[scored + 1], reduction="sum")
+    return torch.nn.functional.cross_entropy(logits.float(), labels[scored + 1], reduction="sum")
 
 
 def count_targets(rows):
@@ -88,17 +95,21 @@ def packed(rows, tokens):
     return groups
 
 
-def run_loop(job, out, pack=False, compiled=False):
-    model = peer_model(job).train()
+def run_loop(job, out, bf16, pack=False, compiled=False):
+    import transformers
+
+    model = peer_model(job, bf16).train()
     for layer in model.modules():
-        if compiled and type(layer).__name__.endswith("DecoderLayer"):
+        if compiled and isinstance(layer, transformers.GradientCheckpointingLayer):
             layer.compile()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, weight_decay=0, fused=True)
     for rows, rate in zip(job["batches"], job["rates"], strict=True):
         started = time.perf_counter()
         for group in packed(rows, 512 if pack and "soft_tokens" not in job["settings"] else 0):
-            (summed_loss(model, group) / count_targets(rows)).backward()
+            with torch.autocast("cpu", enabled=bf16):
+                loss = summed_loss(model, group)
+            (loss / count_targets(rows)).backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.param_groups[0]["lr"] = rate
         optimizer.step()
@@ -107,7 +118,7 @@ def run_loop(job, out, pack=False, compiled=False):
     model.save_pretrained(out)
 
 
-def run_trl(job, out):
+def run_trl(job, out, bf16):
     import datasets
     import transformers
     import trl
@@ -119,7 +130,7 @@ def run_trl(job, out):
         def on_step_end(self, *_, **__):
             report(time.perf_counter() - self.started)
 
-    model = peer_model(job)
+    model = peer_model(job, bf16)
     optimizer = torch.optim.AdamW(
         [one for one in model.parameters() if one.requires_grad], 1, weight_decay=0, fused=True
     )
@@ -127,7 +138,7 @@ def run_trl(job, out):
     config = trl.SFTConfig(
         out,
         use_cpu=True,
-        bf16=False,
+        bf16=bf16,
         gradient_checkpointing=False,
         per_device_train_batch_size=1,
         gradient_accumulation_steps=len(job["batches"][0]),
@@ -146,12 +157,12 @@ def run_trl(job, out):
 CONTENDERS = {
     "homespun": run_homespun,
     "eager": run_loop,
-    "packed": lambda job, out: run_loop(job, out, pack=True),
-    "compiled": lambda job, out: run_loop(job, out, pack=True, compiled=True),
+    "packed": partial(run_loop, pack=True),
+    "compiled": partial(run_loop, pack=True, compiled=True),
     "trl": run_trl,
 }
 
 if __name__ == "__main__":
     sys.stdout = sys.stderr  # libraries print too
     name, job_file, folder = sys.argv[1:]
-    CONTENDERS[name](json.loads(Path(job_file).read_text()), folder)
+    CONTENDERS[name.removesuffix("-bf16")](json.loads(Path(job_file).read_text()), folder, name.endswith("-bf16"))

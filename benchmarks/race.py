@@ -22,6 +22,7 @@ from homespun.loading.blueprint import find_model
 from homespun.loading.data import prepare_for
 from homespun.loading.model import Model
 from homespun.methods.soft_prompt import starting_tokens
+from homespun.ops.cpu.processor import NATIVE_BF16
 from homespun.settings import TrainSettings
 from homespun.training import schedule
 from homespun.training.setup import peak_rate
@@ -40,7 +41,7 @@ CASES = {
     "airline": (SMALL, AIRLINE, {"batch_size": 4, "steps": 3}),
     "full": (SMALL, BOOK, {"method": "full", "steps": 3}),
 }
-PEERS = ["eager", "packed", "compiled", "trl"]
+PEERS = [name + kind for kind in ("", "-bf16") for name in ("eager", "packed", "compiled", "trl")]
 WARM_UP, HEAT = 1, 4  # steps that are not timed, and steps after which the slower peers drop out
 HELD_OUT_TOKENS = 4000
 
@@ -143,7 +144,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("corpora", type=Path, help="the folder of data sets; see docs/benchmarks.md")
     parser.add_argument("cases", nargs="*", help=f"by default all: {', '.join(CASES)}")
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS[4:] if NATIVE_BF16 else PEERS[:4])
     parser.add_argument("--steps", type=int, help="in place of the case's own")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
