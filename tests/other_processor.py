@@ -23,7 +23,7 @@ def run():
 
 def imitate():
     processor.BYTE_PRODUCT, processor.REGISTER_BITS, processor.ROWS, processor.PANEL = "vnni", 512, 12, 32
-    processor.HEIGHTS = 1, 4, 8, 12
+    processor.HEIGHTS, processor.STRIP_HEIGHTS = (1, 4, 8, 12), (8, 8, 8, 6)
     from homespun.ops.cpu import byte_tiles, nibble_product, simd
 
     def dot(builder, sums, unsigned, signed):

@@ -100,11 +100,28 @@ def test_project_with_nothing_to_train_below():
     assert_same_op(lambda ops: ops.project(x, linear, norm), [linear.lora.down, linear.lora.up])
 
 
+@pytest.mark.parametrize("first", ["plain", "rms", "layer"])
+@pytest.mark.parametrize(("tokens", "kind"), [(1, "int8"), (601, "int8"), (53, "bf16"), (53, "fp32")])
+def test_project_with_everything_trained(first, tokens, kind):
+    x, matrix, first = torch.randn(tokens, 80), torch.nn.Parameter(torch.randn(144, 80)), FIRSTS[first]()
+    exact = Linear(FloatWeight(matrix), torch.randn(144))
+    narrow = matrix.detach().to(torch.bfloat16 if kind == "bf16" else torch.float32)
+    linear = Linear(calibrated(narrow, torch.randn(64, 80)) if kind == "int8" else FloatWeight(narrow))
+    linear.weight.master, exact.weight.master, linear.bias = matrix, matrix, exact.bias.requires_grad_()
+    trained = [matrix, exact.bias, *(first.requires_grad_().parameters() if first else ())]
+    runs = [lambda ops, one=one: ops.project(x, one, first) for one in (linear, exact)]
+    assert_same_op(runs[0], trained, 2e-5 if kind == "fp32" else 0.03, reference=runs[1])
+    for _ in range(3):
+        runs[0](CpuOps()).backward(dy := torch.ones(tokens, 144))
+    assert error(matrix.grad, 3 * torch.autograd.grad(runs[1](Ops()), matrix, dy)[0]) < 0.01
+
+
 def test_dropout_keeps_the_stated_share():
     lora = LowRank(torch.zeros(999, 1, 1), torch.zeros(1, 1), ((0, 1),), 1.0, dropout=0.2)
     mask = lora.draw_mask(201)
     assert mask.float().mean() == pytest.approx(0.8, abs=0.005)
     assert lora.drop(torch.ones(201, 999), mask).mean() == pytest.approx(1, abs=0.01)
+    assert len(mask.unique(dim=0)) > 190 and (mask.float().mean(dim=0) - 0.8).abs().max() < 0.12
     assert lora.eval().draw_mask(201) is None
 
 

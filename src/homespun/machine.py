@@ -40,6 +40,20 @@ def trim_heap() -> None:
         _malloc_trim(0)
 
 
+class LazyTrimmer:
+    """For a loop that needs the same memory again and again, and would only have to fault it back in."""
+
+    SLACK = 40 * MB
+
+    def __init__(self) -> None:
+        self._trimmed_to = 0
+
+    def __call__(self) -> None:
+        if used_memory() > self._trimmed_to + self.SLACK:
+            trim_heap()
+            self._trimmed_to = used_memory()
+
+
 def peak_memory_mb() -> float:
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset / MB

@@ -122,7 +122,6 @@ class Weights:
         for name, source in self.sources.items():
             if source.master is not None and self.arithmetic and self.arithmetic.precision_of(name) != "fp32":
                 self.convert(name, backward=True)
-                memory.release()
 
     def convert(self, name: str, backward: bool, ready: Ready = lambda _: None) -> None:
         assert self.arithmetic

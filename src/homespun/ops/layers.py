@@ -4,12 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 Move = Callable[[Tensor], Tensor]
+STRETCHES = 2**13  # of dropout masks
 FLOAT_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -165,13 +167,16 @@ class LowRank(nn.Module):
         """Which inputs survive dropout, as [tokens, inputs] booleans, or None if all do."""
         if not (self.training and self.dropout):
             return None
-        count, device, generator = tokens * len(self.down), self.down.device, None
-        if device.type == "cuda":  # seeded from the CPU's, which is then the only state that must be saved and put back
-            generator = torch.Generator(device).manual_seed(int(torch.randint(2**62, ())))
-        # Each random word decides four inputs, since drawing is what dropout spends its time on.
-        words = torch.empty(-(-count // 4), dtype=torch.int64, device=device if generator else "cpu")
-        draws = words.random_(-(2**63), None, generator=generator).view(torch.int16)[:count].view(tokens, -1)
-        return (draws >= int(self.dropout * 2**16) - 2**15).to(device)
+        # Drawing for every input would take a fifth of a step, so each token gets a random stretch of one long draw.
+        # It is seeded from torch's generator, whose state is then all that must be saved and put back.
+        random, inputs = np.random.default_rng(int(torch.randint(2**62, ()))), len(self.down)
+        words = -(-inputs // 8)  # bytes are fetched eight at a time
+        draws = random.integers(2**16, size=8 * (STRETCHES + words), dtype=np.uint16) >= int(self.dropout * 2**16)
+        survives, starts = (
+            torch.from_numpy(part).to(self.down.device, non_blocking=True)
+            for part in (draws.view(np.int64), random.integers(STRETCHES, size=tokens))
+        )
+        return survives.unfold(0, words, 1)[starts].view(torch.bool)[:, :inputs].contiguous()
 
     def drop(self, x: Tensor, mask: Tensor) -> Tensor:
         return x * mask.view(torch.uint8).float().div_(1 - self.dropout)

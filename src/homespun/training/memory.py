@@ -169,9 +169,9 @@ class Fitting:
 
     def _token_bytes(self, arithmetic: Arithmetic) -> tuple[float, float]:
         """What a token takes if all layers are kept, and if all are redone."""
-        spec, mastered = self.footprint.spec, self.footprint.mastered
+        spec = self.footprint.spec
         qkv, up = (sum(spec.output_widths(0, name)) for name in ("qkv", "up"))
-        norms = 2 * spec.width * (1 + 2 * mastered + 2 * spec.output_norms) + 3 * qkv * spec.head_norms
+        norms = 2 * spec.width * (1 + 2 * spec.output_norms) + 3 * qkv * spec.head_norms
         thin = 7 * self.settings.rank * (self.settings.method == "lora")
         attention = qkv + spec.input_width(0, "out") + thin
         layer = 4 * attention + (2 if arithmetic.precision == "int8" else 4) * (norms + up)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from homespun.ops.cpu.float_strips import multiply
 from homespun.ops.cpu.jit import inline, kernel, routine, share
 from homespun.ops.cpu.memory import NO_MATRIX, as_array, empty
 from homespun.ops.cpu.processor import LANES
@@ -30,7 +31,7 @@ from homespun.ops.cpu.simd import (
     store,
     total,
 )
-from homespun.ops.cpu.tiles import multiply, transpose_8x8
+from homespun.ops.cpu.tiles import transpose_8x8
 from homespun.ops.layout import Attention, Layout, Rotation
 
 BLOCK = 48  # queries

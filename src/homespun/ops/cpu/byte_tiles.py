@@ -43,7 +43,7 @@ from homespun.ops.cpu.simd import (
     spread,
     write,
 )
-from homespun.ops.cpu.tiles import tile
+from homespun.ops.cpu.tiles import add_products, tile
 
 RUN = 64
 GROUPS = RUN // 4
@@ -181,6 +181,6 @@ def drain(
         counts = builder.sitofp(read(builder, totals, INTEGERS, row * PANEL), FLOATS)
         write(builder, totals, INTEGERS([0] * LANES), row * PANEL)
         scales = builder.fmul(spread(builder, builder.load(builder.gep(row_scales, [I64(row)]))), column_scales)
-        added = call(builder, "llvm.fmuladd.v16f32", FLOATS, counts, scales, builder.extract_value(sums, row))
+        added = add_products(builder, counts, scales, builder.extract_value(sums, row))
         sums = builder.insert_value(sums, added, row)
     return sums

@@ -40,6 +40,7 @@ class Stage(NamedTuple):
     x: np.ndarray = NO_MATRIX
     compact: np.ndarray = NO_BF16  # x in bf16: written if there is an x, and else read
     dx: np.ndarray = NO_MATRIX
+    slopes: np.ndarray = NO_MATRIX  # [threads, 2 * width]: gains the gradients of a norm's weight and bias
 
     @classmethod
     def of(
@@ -56,9 +57,9 @@ class Stage(NamedTuple):
 
 
 @inline
-def apply_to_row(stage: Stage, row: int, z: Pointer, width: int) -> None:
+def apply_to_row(stage: Stage, row: int, z: Pointer, width: int, thread: int) -> None:
     if stage.kind == _NORM:
-        _norm(stage, row, z, width)
+        _norm(stage, row, z, width, at(stage.slopes, thread))
     elif stage.kind:
         _activate(stage, row, z, width)
 
@@ -77,7 +78,7 @@ def _kept_input(stage: Stage, row: int, k: int) -> Floats:
 
 
 @routine
-def _norm(stage: Stage, row: int, z: Pointer, width: int) -> None:
+def _norm(stage: Stage, row: int, z: Pointer, width: int, d_own: Pointer) -> None:
     dx, weight, bias = at(stage.dx, row), at(stage.weight), at(stage.bias)
     centred, backward = stage.variant, len(stage.dx)
     sums = squares = slopes = along = fill(0)
@@ -97,6 +98,9 @@ def _norm(stage: Stage, row: int, z: Pointer, width: int) -> None:
         normed, gain = (_kept_input(stage, row, k) - mean) * factor, load(weight + k)
         if backward:
             store(dx + k, (load(z + k) * gain - shift - normed * shrink) * factor)
+        if len(stage.slopes):
+            store(d_own + k, load(d_own + k) + load(z + k) * normed)
+            store(d_own + (width + k), load(d_own + (width + k)) + load(z + k))
         store(z + k, normed * gain + load(bias + k) if len(stage.bias) else normed * gain)
 
 

@@ -12,7 +12,7 @@ from homespun.ops.calibration import Calibration, random_signs
 from homespun.ops.cpu.byte_tiles import GROUPS, WEIGHT_OFFSET, Prefetching, add_byte_product, drain
 from homespun.ops.cpu.elementwise import Stage
 from homespun.ops.cpu.extras import Extras
-from homespun.ops.cpu.memory import NO_VECTOR, pages
+from homespun.ops.cpu.memory import NO_VECTOR, empty, pages
 from homespun.ops.cpu.processor import LANES, PANEL, ROWS
 from homespun.ops.cpu.product import Place, add_runs, add_totals, multiply
 from homespun.ops.cpu.quantize import Conditioning, Quantized
@@ -67,7 +67,7 @@ class Int8Matrix(NamedTuple):
         def blocks() -> Iterator[Tensor]:
             for start in range(0, len(matrix), QUANTIZED_AT_ONCE):
                 rows = slice(start, start + QUANTIZED_AT_ONCE)
-                block = torch.empty(matrix[rows].shape).copy_(matrix[rows])
+                block = torch.from_numpy(empty(*matrix[rows].shape)).copy_(matrix[rows])
                 yield block if less is None else block.sub_(less.expand(matrix.shape)[rows])
 
         conditioning, *at_anchors = balance(matrix.shape[1], blocks(), calibration)

@@ -32,9 +32,8 @@ class CpuOps(Ops):
         lora = linear.lora
         if not (len(x) and linear_fits(linear)):
             return super().project(x, linear, first, onto)
-        if isinstance(first, Norm) and first.weight.requires_grad:
-            x, first = self.norm(x, first), None
-        parameters = lora and lora.down, lora and lora.up, linear.weight.master, linear.bias
+        of_norm = (first.weight, first.bias) if isinstance(first, Norm) else (None, None)
+        parameters = lora and lora.down, lora and lora.up, linear.weight.master, linear.bias, *of_norm
         return Project.apply(x, onto, *parameters, linear, first, unread)
 
     def attend(

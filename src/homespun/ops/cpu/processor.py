@@ -8,6 +8,7 @@ FEATURES = frozenset(feature[1:] for feature in _named.split(",") if feature.sta
 
 AVX512 = {"avx512f", "avx512bw"} <= FEATURES
 NATIVE_BF16 = bool({"avx512bf16", "amx-bf16", "bf16"} & FEATURES)
+BF16_PAIRS = AVX512 and "avx512bf16" in FEATURES  # one instruction multiplies two pairs, and adds both in fp32
 NATIVE_FP16 = bool({"f16c", "neon"} & FEATURES)  # to convert, not to multiply
 
 # How bytes are multiplied. "portable" is right anywhere, and too slow for `auto` to choose.
@@ -24,6 +25,7 @@ REGISTER_BITS = 512 if AVX512 else 256 if "avx2" in FEATURES else 128
 LANES = 16  # floats in a vector, which LLVM spreads over one, two or four registers
 ROWS = 12 if AVX512 else 6  # of a tile: its sums take three quarters of the registers
 HEIGHTS = (1, ROWS // 3, 2 * ROWS // 3, ROWS)  # of the int8 tiles that there is code for
+STRIP_HEIGHTS = (8, 8, 8, 6) if AVX512 else (ROWS,)  # of float tiles that are 1, 2, ... vectors wide
 PANEL = 32 if AVX512 else 16  # columns of an int8 tile
 
 DESCRIPTION = {

@@ -11,10 +11,11 @@ from homespun.ops.cpu.elementwise import NO_BF16, Stage
 from homespun.ops.cpu.extras import Extras
 from homespun.ops.cpu.int8 import Int8Weight
 from homespun.ops.cpu.jit import kernel, share
+from homespun.ops.cpu.matrix_gradient import add_matrix_gradient
 from homespun.ops.cpu.memory import NO_MATRIX, NO_VECTOR, as_array, empty
 from homespun.ops.cpu.processor import LANES
 from homespun.ops.cpu.simd import at
-from homespun.ops.cpu.sweep import NO_STAGE, NO_THIN, Thin, sweep
+from homespun.ops.cpu.sweep import BLOCK, NO_STAGE, NO_THIN, Dropout, Thin, sweep
 from homespun.ops.cpu.tiles import transpose_8x8
 from homespun.ops.layers import Linear, LowRank, Nonlinearity, Norm, Weight
 
@@ -80,8 +81,16 @@ def _product(weight: Weight, back: bool, x: np.ndarray, stage: Stage, thin: Thin
     return y.numpy()
 
 
-def _dropped(lora: LowRank, z: np.ndarray, mask: Tensor | None) -> np.ndarray:
-    return z if mask is None else lora.drop(torch.from_numpy(z), mask).numpy()
+def _dropout(lora: LowRank, mask: Tensor) -> Dropout:
+    room = empty(torch.get_num_threads(), BLOCK, mask.shape[1])
+    return Dropout(mask.numpy().view(np.uint8), 1 / (1 - lora.dropout), room)
+
+
+def _matrix_gradient(weight: Weight, dy: Tensor, z: Tensor) -> Tensor | None:
+    """Where there is a gradient already it is added to that, which spares a pass over the whole matrix."""
+    earlier = None if weight.master is None else weight.master.grad
+    add_matrix_gradient(total := torch.zeros(weight.shape) if earlier is None else earlier, dy, z, weight)
+    return total if earlier is None else None
 
 
 class Project(torch.autograd.Function):
@@ -90,6 +99,7 @@ class Project(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, onto: Tensor | None, down: Tensor, up: Tensor, matrix: Tensor | None, bias: Tensor | None,
+        norm_weight: Tensor | None, norm_bias: Tensor | None,
         linear: Linear, first: Norm | Nonlinearity | None, unread: bool,
     ) -> Tensor:  # fmt: skip
         weight, lora = linear.weight, linear.lora
@@ -107,11 +117,9 @@ class Project(torch.autograd.Function):
         if lora:
             ctx.factors = inward, outward = lora_factors(lora, down, up)
             thin = inward.narrowing(empty(len(rows), inward.matrix.shape[1]), lora.scale)
-            extras, narrowed = outward.widening(thin.narrowed, extras), torch.from_numpy(thin.narrowed)
             if (mask := lora.draw_mask(len(rows))) is not None:
-                sweep(z, stage)
-                sweep(_dropped(lora, z, mask), thin=thin)
-                stage, thin = NO_STAGE, NO_THIN
+                thin = thin._replace(dropout=_dropout(lora, mask))
+            extras, narrowed = outward.widening(thin.narrowed, extras), torch.from_numpy(thin.narrowed)
         ctx.parts = weight, lora, first
         ctx.save_for_backward(kept, narrowed, mask)
         if unread:
@@ -122,11 +130,11 @@ class Project(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (kept, narrowed, mask), (weight, lora, first) = ctx.saved_tensors, ctx.parts
-        rows, wants_dx = as_array(kept), ctx.needs_input_grad[0]
+        wants_x, wants_onto, _, _, wants_matrix, wants_bias, *wants_norm = ctx.needs_input_grad
+        rows, wants_dx = as_array(kept), wants_x or any(wants_norm)
 
         # At the outputs: the gradients of `up` and of the thin rows, and dz, the one at the product's input.
-        at_outputs = at_inputs = NO_THIN
-        extras = Extras()
+        at_outputs, at_inputs, extras = NO_THIN, NO_THIN, Extras()
         if lora:
             inward, outward = ctx.factors
             d_narrowed = empty(*narrowed.shape)
@@ -135,9 +143,6 @@ class Project(torch.autograd.Function):
             extras = inward.widening(d_narrowed, extras) if mask is None else extras
         if wants_dx:
             dz = _product(weight, True, as_array(dy), NO_STAGE, at_outputs, extras)
-            if mask is not None:
-                through_lora = torch.from_numpy(d_narrowed) @ torch.from_numpy(inward.matrix).T
-                torch.from_numpy(dz).add_(lora.drop(through_lora, mask))
         else:
             sweep(as_array(dy), thin=at_outputs)
             dz = empty(len(rows), weight.shape[1])
@@ -148,20 +153,25 @@ class Project(torch.autograd.Function):
             z, dx = dz, empty(*rows.shape) if wants_dx else NO_MATRIX
             x, compact = (NO_MATRIX, rows) if rows.dtype == np.uint16 else (rows, NO_BF16)
             stage = Stage.of(first, x, compact, dx)
-        if mask is not None:
-            sweep(z, stage)
-            z, stage = _dropped(lora, z, mask), NO_STAGE
+        if any(wants_norm):
+            stage = stage._replace(slopes=np.zeros((torch.get_num_threads(), 2 * z.shape[1]), np.float32))
+        if mask is not None:  # LoRA's part of dz is masked, so the product could not add it
+            back = inward.matrix.T.copy() if wants_dx else NO_MATRIX
+            at_inputs = at_inputs._replace(dropout=_dropout(lora, mask)._replace(back=back, slopes=dz))
         sweep(z, stage, thin=at_inputs)
 
-        d_down = d_up = None
-        if lora:
-            d_down, d_up = (torch.from_numpy(reduce(np.add, thin.gradient)) for thin in (at_inputs, at_outputs))
-            d_down = d_down.view(len(d_down), len(lora.spans), -1)
-            if d_up.shape[1] != lora.rank:
-                d_down, d_up = d_down[..., : lora.rank], d_up[:, : lora.rank]
-        d_onto = dy if ctx.needs_input_grad[1] else None
-        d_matrix = None
-        if ctx.needs_input_grad[4]:
-            d_matrix = torch.mm(dy.T, torch.from_numpy(z), out=torch.from_numpy(empty(*weight.shape)))
-        d_bias = dy.sum(dim=0) if ctx.needs_input_grad[5] else None
-        return torch.from_numpy(dx) if wants_dx else None, d_onto, d_down, d_up, d_matrix, d_bias, None, None, None
+        d_down, d_up = _factor_gradients(lora, at_inputs, at_outputs) if lora else (None, None)
+        d_matrix = _matrix_gradient(weight, dy, torch.from_numpy(z)) if wants_matrix else None
+        d_norm = torch.from_numpy(stage.slopes.sum(axis=0)).chunk(2) if any(wants_norm) else (None, None)
+        return (
+            torch.from_numpy(dx) if wants_x else None, dy if wants_onto else None, d_down, d_up,
+            d_matrix, dy.sum(dim=0) if wants_bias else None, d_norm[0], d_norm[1] if wants_norm[1] else None,
+            None, None, None,
+        )  # fmt: skip
+
+
+def _factor_gradients(lora: LowRank, at_inputs: Thin, at_outputs: Thin) -> tuple[Tensor, Tensor]:
+    """Summed over the threads, and without the rank's padding."""
+    d_down, d_up = (torch.from_numpy(reduce(np.add, thin.gradient)) for thin in (at_inputs, at_outputs))
+    d_down = d_down.view(len(d_down), len(lora.spans), -1)
+    return (d_down, d_up) if d_up.shape[1] == lora.rank else (d_down[..., : lora.rank], d_up[:, : lora.rank])

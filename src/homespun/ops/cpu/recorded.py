@@ -164,6 +164,6 @@ def _norm_rows(
     """Of each `period` rows, only first:stop."""
     for row in share(len(y), thread, threads):
         if first <= row % period < stop:
-            apply_to_row(stage, row, at(y, row), y.shape[1])
+            apply_to_row(stage, row, at(y, row), y.shape[1], thread)
             for k in range(0, onto.shape[1], LANES):
                 store(at(y, row, k), load(at(onto, row, k)) + load(at(y, row, k)))

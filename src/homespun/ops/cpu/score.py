@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from homespun.ops.cpu.jit import inline, kernel, share
+from homespun.ops.cpu.matrix_gradient import add_matrix_gradient
+from homespun.ops.cpu.memory import empty
 from homespun.ops.cpu.processor import LANES
 from homespun.ops.cpu.simd import Pointer, any_less, at, exp, fill, load, store, total
 from homespun.ops.layers import Head
@@ -30,13 +32,14 @@ class Score(torch.autograd.Function):
     ) -> Tensor:  # fmt: skip
         parts = zip((hidden, matrix, change, bias), ctx.needs_input_grad, strict=False)
         ctx.slopes = [
-            torch.zeros(part.shape) if part is not None and wanted and with_gradients else None
+            torch.from_numpy(empty(*part.shape)).zero_() if part is not None and wanted and with_gradients else None
             for part, wanted in parts
         ]
         d_hidden, d_matrix, d_change, d_bias = ctx.slopes
         loss, changed = torch.zeros(()), head.table.changed
         floats = max(head.weight.shape[0], 3 * (1 + LIKELIEST) * hidden.shape[1])  # for a row: logits, or exact vectors
-        tiles = -(-len(hidden) // max(48, TILE_BYTES // (4 * floats)))
+        most = TILE_BYTES if d_matrix is None else max(TILE_BYTES, d_matrix.nbytes // 2)  # each tile passes over that
+        tiles = -(-len(hidden) // max(48, most // (4 * floats)))
         for tile in torch.arange(len(hidden)).tensor_split(tiles):
             rows = hidden[tile]
             tail = head.centred_logits(rows)
@@ -59,7 +62,7 @@ class Score(torch.autograd.Function):
             if any(slope is not None for slope in ctx.slopes[1:]):
                 tail.mul_(tail_share).scatter_(1, chosen, errors)  # now the gradient at the logits
             if d_matrix is not None:
-                d_matrix.addmm_(tail.T, rows)
+                add_matrix_gradient(d_matrix, tail, rows, head.weight)
             if d_change is not None:
                 d_change.addmm_(tail[:, changed].T, rows)
             if d_bias is not None:

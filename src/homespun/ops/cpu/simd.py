@@ -190,6 +190,11 @@ def load_bf16(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
     return builder.bitcast(builder.shl(halves, INTEGERS([16] * LANES)), FLOATS)
 
 
+@instruction(floats(types.CPointer(types.uint8)))
+def load_bytes(builder: ir.IRBuilder, pointer: ir.Value) -> ir.Value:
+    return builder.uitofp(read(builder, pointer, ir.VectorType(I8, LANES)), FLOATS)
+
+
 def load_any(pointer: Pointer) -> Floats:
     """From fp32, fp16 or bf16."""
 

@@ -5,14 +5,24 @@ from typing import NamedTuple
 import numpy as np
 
 from homespun.ops.cpu.elementwise import Stage, apply_to_row
-from homespun.ops.cpu.jit import kernel, share
+from homespun.ops.cpu.float_strips import multiply
+from homespun.ops.cpu.jit import inline, kernel, routine, share
 from homespun.ops.cpu.memory import NO_MATRIX, NO_VECTOR
 from homespun.ops.cpu.processor import LANES
 from homespun.ops.cpu.quantize import Conditioning, Quantized, quantize_row
-from homespun.ops.cpu.simd import at, load, store
-from homespun.ops.cpu.tiles import multiply
+from homespun.ops.cpu.simd import Floats, Pointer, at, load, load_bytes, store
 
 BLOCK = 24  # rows that stay in the cache from one job to the next
+
+
+class Dropout(NamedTuple):
+    """Of the wide rows, on their way into the thin products."""
+
+    mask: np.ndarray = np.empty((0, 0), np.uint8)
+    gain: float = 1.0
+    room: np.ndarray = np.empty((0, 0, 0), np.float32)  # [threads, BLOCK, channels]
+    back: np.ndarray = NO_MATRIX  # [depth, channels]: `slopes` first gain the partner's times this, masked
+    slopes: np.ndarray = NO_MATRIX
 
 
 class Thin(NamedTuple):
@@ -27,6 +37,7 @@ class Thin(NamedTuple):
     scale: float = 1.0
     partner: np.ndarray = NO_MATRIX  # thin rows: `gradient` becomes wide' times these
     gradient: np.ndarray = np.empty((0, 0, 0), np.float32)  # [threads, channels, depth], to be summed
+    dropout: Dropout = Dropout()
 
 
 NO_STAGE, NO_THIN = Stage(), Thin()
@@ -47,51 +58,45 @@ def sweep(
 def _sweep(
     thread: int, threads: int, wide: np.ndarray, stage: Stage, how: Conditioning, into: Quantized, thin: Thin
 ) -> None:
-    channels, depth = wide.shape[1], max(thin.factor.shape[1], thin.gradient.shape[2])
-    for k in range(0, thin.gradient.shape[1] * depth, LANES):
+    channels, dropout = wide.shape[1], thin.dropout
+    for k in range(0, thin.gradient.shape[1] * thin.gradient.shape[2], LANES):
         store(at(thin.gradient, thread) + k, 0)
     if len(how.gains):
         at(into.jobs, thread)[0] = 0
-    mine = share(len(wide), thread, threads)
+    mine, room = share(len(wide), thread, threads), at(dropout.room, thread)
     for top in range(mine.start, mine.stop, BLOCK):
-        rows = min(BLOCK, mine.stop - top)
+        rows, block = min(BLOCK, mine.stop - top), at(wide, top)
+        if len(dropout.back):
+            partner, depth = at(thin.partner, top), len(dropout.back)
+            multiply(room, channels, partner, depth, 1, at(dropout.back), channels, rows, channels, depth, False)
+            slopes = at(dropout.slopes, top)
+            for k in range(0, rows * channels, LANES):
+                store(slopes + k, load(slopes + k) + load(room + k) * _kept(dropout, top, k))
         for row in range(top, top + rows):
-            apply_to_row(stage, row, at(wide, row), channels)
+            apply_to_row(stage, row, at(wide, row), channels, thread)
             if len(how.gains):
                 quantize_row(at(wide, row), row, how, into)
-        for block in range(len(thin.blocks)):
-            start, stop, first = thin.blocks[block, 0], thin.blocks[block, 1], thin.blocks[block, 2]
-            x = at(wide, top, start)
-            if len(thin.factor):
-                out, stride = at(thin.narrowed, top, first), thin.narrowed.shape[1]
-                multiply(
-                    out,
-                    stride,
-                    x,
-                    channels,
-                    1,
-                    at(thin.factor, start),
-                    depth,
-                    rows,
-                    depth,
-                    stop - start,
-                    False,
-                )
-            if len(thin.gradient):
-                out, partner = at(thin.gradient, thread, start), at(thin.partner, top, first)
-                multiply(
-                    out,
-                    depth,
-                    x,
-                    1,
-                    channels,
-                    partner,
-                    thin.partner.shape[1],
-                    stop - start,
-                    depth,
-                    rows,
-                    True,
-                )
-        narrowed = at(thin.narrowed, top)
-        for k in range(0, rows * thin.narrowed.shape[1], LANES):
-            store(narrowed + k, load(narrowed + k) * thin.scale)
+        for k in range(0, rows * dropout.mask.shape[1], LANES):
+            store(room + k, load(block + k) * _kept(dropout, top, k))
+        _multiply_thin(thin, room if len(dropout.mask) else block, channels, top, rows, thread)
+
+
+@inline
+def _kept(dropout: Dropout, top: int, k: int) -> Floats:
+    return load_bytes(at(dropout.mask, top) + k) * dropout.gain
+
+
+@routine
+def _multiply_thin(thin: Thin, wide: Pointer, channels: int, top: int, rows: int, thread: int) -> None:
+    depth = max(thin.factor.shape[1], thin.gradient.shape[2])
+    for index in range(len(thin.blocks)):
+        start, stop, first = thin.blocks[index, 0], thin.blocks[index, 1], thin.blocks[index, 2]
+        if len(thin.factor):
+            out, stride, factor = at(thin.narrowed, top, first), thin.narrowed.shape[1], at(thin.factor, start)
+            multiply(out, stride, wide + start, channels, 1, factor, depth, rows, depth, stop - start, False)
+        if len(thin.gradient):
+            out, stride, partner = at(thin.gradient, thread, start), thin.partner.shape[1], at(thin.partner, top, first)
+            multiply(out, depth, wide + start, 1, channels, partner, stride, stop - start, depth, rows, True)
+    narrowed = at(thin.narrowed, top)
+    for k in range(0, rows * thin.narrowed.shape[1], LANES):
+        store(narrowed + k, load(narrowed + k) * thin.scale)

@@ -6,8 +6,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from homespun.ops.cpu.jit import inline, instruction, routine
-from homespun.ops.cpu.processor import LANES, ROWS
+from homespun.ops.cpu.jit import inline, instruction
+from homespun.ops.cpu.processor import ROWS
 from homespun.ops.cpu.simd import (
     F32,
     FLOATS,
@@ -29,11 +29,17 @@ Tile: TypeAlias = Any
 tile = Registers("tile", ir.ArrayType(FLOATS, ROWS))
 
 
-def _row_pointers(builder: ir.IRBuilder, first: ir.Value, stride: ir.Value, rows: ir.Value) -> list[ir.Value]:
+def row_pointers(
+    builder: ir.IRBuilder, first: ir.Value, stride: ir.Value, rows: ir.Value, height: int = ROWS
+) -> list[ir.Value]:
     """A tile at a matrix's lower edge repeats the last row, so it needs no code of its own."""
     last = builder.sub(rows, I64(1))
-    indices = [call(builder, "llvm.smin.i64", I64, I64(row), last) for row in range(ROWS)]
+    indices = [call(builder, "llvm.smin.i64", I64, I64(row), last) for row in range(height)]
     return [builder.gep(first, [builder.mul(index, stride)]) for index in indices]
+
+
+def add_products(builder: ir.IRBuilder, left: ir.Value, right: ir.Value, sums: ir.Value) -> ir.Value:
+    return call(builder, "llvm.fmuladd.v16f32", FLOATS, left, right, sums)
 
 
 @instruction(tile(floats))
@@ -43,7 +49,7 @@ def repeat(builder: ir.IRBuilder, row: ir.Value) -> ir.Value:
 
 @instruction(tile(tile, float_pointer, types.intp, types.intp))
 def add_tile(builder: ir.IRBuilder, sums: ir.Value, first: ir.Value, stride: ir.Value, rows: ir.Value) -> ir.Value:
-    for row, pointer in enumerate(_row_pointers(builder, first, stride, rows)):
+    for row, pointer in enumerate(row_pointers(builder, first, stride, rows)):
         added = builder.fadd(builder.extract_value(sums, row), read(builder, pointer, FLOATS))
         sums = builder.insert_value(sums, added, row)
     return sums
@@ -52,7 +58,7 @@ def add_tile(builder: ir.IRBuilder, sums: ir.Value, first: ir.Value, stride: ir.
 @instruction(types.void(float_pointer, types.intp, types.intp, tile))
 def store_tile(builder: ir.IRBuilder, first: ir.Value, stride: ir.Value, rows: ir.Value, sums: ir.Value) -> None:
     # Bottom up, so that the true last row is written after its repeats.
-    for row, pointer in reversed(list(enumerate(_row_pointers(builder, first, stride, rows)))):
+    for row, pointer in reversed(list(enumerate(row_pointers(builder, first, stride, rows)))):
         write(builder, pointer, builder.extract_value(sums, row))
 
 
@@ -61,10 +67,9 @@ def _add_outer(
     builder: ir.IRBuilder, b: ir.Value, sums: ir.Value, a: ir.Value, stride: ir.Value, rows: ir.Value, at: ir.Value
 ) -> ir.Value:
     right = read_floats(builder, b)
-    for row, pointer in enumerate(_row_pointers(builder, a, stride, rows)):
+    for row, pointer in enumerate(row_pointers(builder, a, stride, rows)):
         left = spread(builder, builder.load(builder.gep(pointer, [at])))
-        added = call(builder, "llvm.fmuladd.v16f32", FLOATS, left, right, builder.extract_value(sums, row))
-        sums = builder.insert_value(sums, added, row)
+        sums = builder.insert_value(sums, add_products(builder, left, right, builder.extract_value(sums, row)), row)
     return sums
 
 
@@ -93,18 +98,3 @@ def add_product(
         sums = _add_outer(b + k * b_step, sums, a, a_row, rows, k * a_step)
         k += 1
     return sums
-
-
-@routine
-def multiply(
-    c: Pointer, c_row: int, a: Pointer, a_row: int, a_step: int, b: Pointer, b_step: int,
-    rows: int, columns: int, depth: int, add: bool,
-) -> None:  # fmt: skip
-    """c = a b, or c += a b. Swapping a's two strides transposes it. Columns come in sixteens."""
-    for i in range(0, rows, ROWS):
-        for j in range(0, columns, LANES):
-            corner = c + (i * c_row + j)
-            sums = add_product(repeat(0), a + i * a_row, a_row, a_step, rows - i, b + j, b_step, depth)
-            if add:
-                sums = add_tile(sums, corner, c_row, rows - i)
-            store_tile(corner, c_row, rows - i, sums)
