@@ -40,6 +40,8 @@ class Imitation(TorchFunctionMode):
         goes_there = named[0] == PLACE if named else is_there(tensors[0]) or name not in _TAKES_BOTH if there else False
         if not tensors and not named:
             goes_there = torch.utils._device.CURRENT_DEVICE == PLACE
+        if name == "to" and len(arguments) == 2 and named and goes_there == is_there(arguments[0]):
+            return arguments[0]  # as on a GPU, where a trained weight and what multiplies are then one tensor
         result = function(*arguments, **options)
         if name in ("to", "cpu") and goes_there != is_there(arguments[0]):
             result = result.clone()

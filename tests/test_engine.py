@@ -79,7 +79,7 @@ def test_recorded_int8_passes_are_close_to_transformers(name, model_of):
 @pytest.mark.parametrize("room", [700, 100_000])
 def test_no_answer_depends_on_what_else_the_engine_does_or_did(precision, room, llama, adapters, monkeypatch):
     """Prompts share openings of all lengths, under several adapters, in a cache that may be too small."""
-    monkeypatch.setattr("homespun.generation.slots.free_memory", lambda _: room * 1024)
+    monkeypatch.setattr("homespun.model.native.NativeNetwork.free_memory", lambda _: room * 1024)
     monkeypatch.setattr("homespun.generation.slots.FIRST_SLOTS", 64)
     monkeypatch.setattr("homespun.generation.engine.LEAST_SPARE", 5)
     base, chance = homespun.load(llama, precision=precision), random.Random(0)

@@ -138,7 +138,7 @@ def test_layer_counts_must_add_up(layers, cause, deep):
 def test_what_does_not_fit_goes_to_disk_or_is_refused(bare_process, deep, heard, monkeypatch):
     tiny.assert_same_logits(homespun.load(deep, memory="1.3MB", callbacks=heard), tiny.reference(deep))
     assert 2 < on_disk(heard) < DEPTH
-    monkeypatch.setattr("homespun.machine.free_memory", lambda: 500_000 - psutil.swap_memory().free)
+    monkeypatch.setattr("homespun.machine.free_memory", lambda _=None: 500_000 - psutil.swap_memory().free)
     with pytest.raises(SettingsError, match=r"7 layers on disk.*--precision int8"):
         homespun.load(deep, precision="fp32")
 

@@ -146,7 +146,7 @@ def test_generation_in_int8_is_close_to_transformers_on_a_real_model():
 
 def test_a_run_with_new_landmarks_moves_back_up(int8_is_fast, llama, pairs, tmp_path, heard, monkeypatch):
     monkeypatch.setattr(precision, "CHECK_EVERY", 300)
-    monkeypatch.setattr(heard, "on_step", lambda step, total: monkeypatch.setattr(precision, "ACCEPTED", 0.9))
+    monkeypatch.setattr(heard, "should_stop", lambda: monkeypatch.setattr(precision, "ACCEPTED", 0.9))
     for options, reached in ({"landmarks": 7}, "int8"), ({}, "fp32"):
         for name in "ACCEPTED", "AIMED_AT":
             monkeypatch.setattr(precision, name, 1.1)

@@ -54,8 +54,8 @@ class Team:
             dist.all_reduce(totals)
         return totals.tolist()
 
-    def any(self, *flags: bool) -> list[bool]:
-        return [total > 0 for total in self.sum(*flags)]
+    def any(self, *flags: object) -> list[bool]:
+        return [total > 0 for total in self.sum(*map(bool, flags))]
 
     def passes(self, examples: Sequence[Example], tokens: int) -> list[tuple[Batch, bool]]:
         """This process's, and whether each counts. If it is `in_step`, idle passes make up its number."""
