@@ -40,18 +40,20 @@ def trim_heap() -> None:
         _malloc_trim(0)
 
 
-class LazyTrimmer:
-    """For a loop that needs the same memory again and again, and would only have to fault it back in."""
+class _LazyTrimmer:
+    """`trim_heap`, for a loop that needs the same memory again and again and would only have to fault it back in."""
 
-    SLACK = 40 * MB
-
-    def __init__(self) -> None:
-        self._trimmed_to = 0
+    SLACK = 32 * MB
+    _lowest = 0  # since the last trim
 
     def __call__(self) -> None:
-        if used_memory() > self._trimmed_to + self.SLACK:
+        self._lowest = min(self._lowest, used := used_memory())
+        if used > self._lowest + self.SLACK:
             trim_heap()
-            self._trimmed_to = used_memory()
+            self._lowest = used_memory()
+
+
+trim_heap_if_grown = _LazyTrimmer()
 
 
 def peak_memory_mb() -> float:

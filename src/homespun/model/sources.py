@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from homespun.formats.coded import Coded
-from homespun.machine import trim_heap
+from homespun.machine import trim_heap_if_grown
 from homespun.model.packing import packed
 from homespun.ops.layers import PiecewiseWeight
 
@@ -37,7 +37,7 @@ class StreamedWeight(PiecewiseWeight):
         return StreamedWeight((len(outputs), len(range(self.shape[1])[inputs])), read, coded if self.coded else None)
 
     def pieces(self) -> Iterator[Tensor]:
-        trim_heap()  # or the holes that earlier matrices left would add up to the size of the model
+        trim_heap_if_grown()  # or the holes that earlier matrices left would add up to the size of the model
         if self.coded and (coded := self.coded()) and (weight := packed(coded)):
             del coded
             yield from weight.pieces()

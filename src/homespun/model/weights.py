@@ -11,6 +11,7 @@ from torch import Tensor
 
 from homespun.callbacks import QUIET, Callbacks, track
 from homespun.formats.coded import NF4_GRID, Coded, Grid
+from homespun.machine import trim_heap_if_grown
 from homespun.model.batch import Batch
 from homespun.model.decoder import Decoder
 from homespun.model.devices import Device, Packed
@@ -111,7 +112,10 @@ class Weights:
         self.arithmetic = arithmetic
         for name in track(list(reversed(self.holders)), "Loading", callbacks):  # the head is largest, so it goes first
             self.convert(name, backward, ready)
-            memory.release()
+            if name == "head":
+                memory.release()
+            trim_heap_if_grown()
+        memory.release()
 
     def fetch(self, name: str) -> None:
         """Brings it from the disk, if it is there, until another layer is used."""

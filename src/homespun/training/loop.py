@@ -15,7 +15,7 @@ from homespun.callbacks import Callbacks, Step
 from homespun.data.examples import Examples
 from homespun.errors import RunError
 from homespun.loading.precision import use
-from homespun.machine import LazyTrimmer
+from homespun.machine import trim_heap_if_grown
 from homespun.model.gathering import own_part
 from homespun.model.network import Network
 from homespun.settings import TrainSettings
@@ -45,7 +45,6 @@ class Loop:
     log: Callable[[Step], None]
     save: Callable[[], None]
     interrupted: threading.Event = field(default_factory=threading.Event)
-    _trim: LazyTrimmer = field(default_factory=LazyTrimmer)
 
     @property
     def finished(self) -> bool:
@@ -111,10 +110,10 @@ class Loop:
                     return None
                 tokens = longest if self.team.in_step else len(batch.ids)  # all must redo the same layers
                 loss = network.loss(batch, self.room.share_to_recompute(tokens) if asked is None else asked)
-                self._trim()
+                trim_heap_if_grown()
                 (loss * scale * counts).backward()
                 total += loss.item() * counts
-                self._trim()
+                trim_heap_if_grown()
         return self.team.sum(total)[0]
 
     def _check_precision(self) -> None:

@@ -151,8 +151,8 @@ class AutoPrecision:
         self.weights.use(arithmetic, True, self.callbacks)
 
     def _new_check(self, crops: Iterator[Example], tokens: int = CHECK_TOKENS) -> _Check:
-        """In small passes, because fp32 keeps more for each token than training will."""
-        batches = micro_batches(take(crops, tokens), CROP, for_each_shared=2)
+        """In few passes, since each reads the checkpoint twice."""
+        batches = micro_batches(take(crops, tokens), CHECK_TOKENS + CROP, for_each_shared=2)
         memory.release()
         with self.weights.exact():
             gradient = self._gradient(batches)
@@ -170,7 +170,7 @@ class AutoPrecision:
         room = self.fitting.fit(self.weights.arithmetic or Arithmetic("int8")).room
         self.optimizer.cleared_gradients()
         for batch in track(batches, "Checking precision", self.callbacks):
-            self.network.loss(batch, room.share_to_recompute(4 * len(batch.ids))).backward()  # fp32 takes far more
+            self.network.loss(batch, room.share_to_recompute(2 * len(batch.ids))).backward()  # fp32 keeps more
         return torch.cat([cast(Tensor, parameter.grad).flatten() for parameter in parameters]).cpu()
 
 

@@ -249,19 +249,8 @@ def _forward_block(job: _Job, segment: Pointer, block: _Block, scratch: np.ndarr
     begun = False
     while position < stop:
         slot, count = _chunk(job, segment, position, stop)
-        multiply(
-            scores,
-            BLOCK,
-            at(job.keys, block.kv_head, slot),
-            size,
-            1,
-            queries,
-            BLOCK,
-            count,
-            columns,
-            size,
-            False,
-        )
+        keys, values = at(job.keys, block.kv_head, slot), at(job.values, block.kv_head, slot)
+        multiply(scores, BLOCK, keys, size, 1, queries, BLOCK, count, columns, size, False)
         _hide(job, block, scores, positions, position, count)
         if count == job.period:
             _gate(block, scores, positions, position, count)
@@ -281,7 +270,7 @@ def _forward_block(job: _Job, segment: Pointer, block: _Block, scratch: np.ndarr
         for row in range(rows if begun else 0):
             for k in range(row * size, (row + 1) * size, LANES):
                 store(mixed + k, load(mixed + k) * fades[row])
-        multiply(mixed, size, scores, 1, BLOCK, at(job.values, block.kv_head, slot), size, rows, size, count, begun)
+        multiply(mixed, size, scores, 1, BLOCK, values, size, rows, size, count, begun)
         position, begun = position + count, True
 
     for row in range(rows):
@@ -348,10 +337,7 @@ def _place_keys(thread: int, threads: int, job: _Job, slots: np.ndarray) -> None
         for head in range(kv_heads):
             copy_rotated(at(job.qkv, token, heads + head), at(job.keys, head, slots[token]), job, token, 1.0, 1.0)
             for k in range(0, size, LANES):
-                store(
-                    at(job.values, head, slots[token], k),
-                    load(at(job.qkv, token, heads + kv_heads + head, k)),
-                )
+                store(at(job.values, head, slots[token], k), load(at(job.qkv, token, heads + kv_heads + head, k)))
 
 
 @kernel
