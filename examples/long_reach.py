@@ -11,12 +11,12 @@ import random
 import string
 from pathlib import Path
 
-import tokenizers
+import transformers
 
 import homespun
 from homespun.cli.display import Display, show_training
 
-MODEL, BLOCK, WINDOW = "HuggingFaceTB/SmolLM2-135M", 63, 504
+BLOCK, WINDOW = 63, 504
 NAMES = "Ada Bram Cleo Dov Edith Farid Greta Hugo Imre Juno Kofi Lena Milo Nadia Otto Priya Rafa Sven Tilda Yusuf"
 THINGS = (
     "locker code,ticket number,room number,account number,secret word,order number,gate code,serial number,"
@@ -82,8 +82,8 @@ class Exercises:
         return {"input_ids": ids, "labels": labels}
 
 
-def examples(paths, count, share=0.5, seed=0):
-    tokenizer = tokenizers.Tokenizer.from_pretrained(MODEL)
+def examples(model, paths, count, share=0.5, seed=0):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model).backend_tokenizer
     text = [token for path in paths for token in tokenizer.encode(path.read_text("utf-8")).ids]
     exercises = Exercises(tokenizer, text, seed)
     for _ in range(count):
@@ -95,14 +95,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("texts", nargs="+", type=Path, help="varied running text, half a million tokens or more")
     parser.add_argument("--out", required=True)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--plain", action="store_true", help="the same training without landmarks, to compare with")
     arguments = parser.parse_args()
     options = {"steps": arguments.steps, "batch_size": 4, "lr": 1.5e-3, "rank": 32, "schedule": "cosine-floor"}
     options |= {"landmarks": None if arguments.plain else BLOCK, "precision": "int8", "samples": 0}
-    data = list(examples(arguments.texts, 4 * arguments.steps + 16))
+    data = list(examples(arguments.model, arguments.texts, 4 * arguments.steps + 16))
     with Display(quiet=False) as shown:
-        show_training(homespun.train(MODEL, data, arguments.out, callbacks=shown, **options), arguments.out)
+        show_training(homespun.train(arguments.model, data, arguments.out, callbacks=shown, **options), arguments.out)
 
 
 if __name__ == "__main__":
