@@ -40,16 +40,37 @@ CASES = {
     "soft-prompt": (SMALL, BOOK, {"soft_tokens": 100, "max_length": 256, "batch_size": 4, "steps": 5}),
     "airline": (SMALL, AIRLINE, {"batch_size": 4, "steps": 3}),
     "full": (SMALL, BOOK, {"method": "full", "steps": 3}),
+    "rows-32": (SMALL, BOOK, {"max_length": 32, "batch_size": 32, "steps": 5}),
+    "rows-4096": (SMALL, BOOK, {"max_length": 4096, "batch_size": 1, "steps": 3}),
+    "rank-8": (SMALL, BOOK, {"rank": 8, "batch_size": 2, "steps": 5}),
+    "rank-64": (SMALL, BOOK, {"rank": 64, "batch_size": 2, "steps": 5}),
+    "dropout": (SMALL, BOOK, {"dropout": 0.1, "batch_size": 2, "steps": 5}),
+    "gpt2": ("openai-community/gpt2", BOOK, {"batch_size": 2, "steps": 5}),
+    "neox": ("EleutherAI/pythia-70m", BOOK, {"batch_size": 2, "steps": 7}),
+    "vocabulary-150k": ("vocabulary-150k", BOOK, {"batch_size": 2, "steps": 4}),
+    "1b": ("1b", BOOK, {"batch_size": 1, "steps": 4}),
+}
+MADE_UP = {  # with random weights: how their shapes differ from SMALL's
+    "vocabulary-150k": {"vocab_size": 151_936},
+    "1b": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "vocab_size": 128_256}
+    | {"num_attention_heads": 32, "num_key_value_heads": 8},
 }
 PEERS = [name + kind for kind in ("", "-bf16") for name in ("eager", "packed", "compiled", "trl")]
 WARM_UP, HEAT = 1, 4  # steps that are not timed, and steps after which the slower peers drop out
-HELD_OUT_TOKENS = 4000
+HELD_OUT_TOKENS = 1500
 
 
 def as_rows(examples):
     return [
         {"input_ids": ids.tolist(), "labels": np.where(trained, ids, IGNORED).tolist()} for ids, trained in examples
     ]
+
+
+def made_up(changes, folder):
+    config = transformers.AutoConfig.from_pretrained(SMALL, **changes, initializer_range=0.02)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder)
+    return str(folder)
 
 
 def plan(model, data, options):
@@ -67,7 +88,7 @@ def plan(model, data, options):
         "rates": [
             peak * schedule.rate_share(done, steps, schedule.default_warmup(steps), settings) for done in range(steps)
         ],
-        "held_out": as_rows(held_out.select(held_out.lengths.cumsum() <= HELD_OUT_TOKENS)),
+        "held_out": as_rows(held_out.select(held_out.lengths.cumsum() - held_out.lengths < HELD_OUT_TOKENS)),
     }
 
 
@@ -128,11 +149,11 @@ def race(job, peers, folder):
             )
             while len(rivals) > 1:
                 rivals.pop().process.communicate("")
-    print(f"  {'untrained':<10} {'':>31} held-out loss {held_out_loss(job):.4f}")
+    print(f"  {'untrained':<14} {'':>31} held-out loss {held_out_loss(job):.4f}")
     for runner in (ours, rivals[0]):
         runner.process.communicate("\n")
         figures = f"{median(runner.speeds(job)):8.0f} tokens/s {runner.memory:10,.0f} MB"
-        print(f"  {runner.name:<10} {figures} held-out loss {held_out_loss(job, runner.out):.4f}")
+        print(f"  {runner.name:<14} {figures} held-out loss {held_out_loss(job, runner.out):.4f}")
     ratios = [mine / theirs for mine, theirs in zip(ours.speeds(job), rivals[0].speeds(job), strict=True)]
     print(
         f"  {median(ratios):.2f} times the speed ({min(ratios):.2f} to {max(ratios):.2f}), "
@@ -152,8 +173,9 @@ def main():
     for case in arguments.cases or CASES:
         print(case)
         model, data, options = CASES[case]
-        job = plan(model, arguments.corpora / data, options | {"steps": arguments.steps or options["steps"]})
         with tempfile.TemporaryDirectory() as folder:
+            model = made_up(MADE_UP[model], Path(folder) / "model") if model in MADE_UP else model
+            job = plan(model, arguments.corpora / data, options | {"steps": arguments.steps or options["steps"]})
             race(job, arguments.peers, Path(folder))
 
 

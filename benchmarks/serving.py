@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 import openai
@@ -21,6 +22,17 @@ import homespun
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS, LEAVING = 48, 0.25
+
+
+@contextmanager
+def running_server():
+    command = [sys.executable, "-m", "homespun", "serve", MODEL, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield next(found[0] for line in server.stderr if (found := re.search(r"http://\S+\d", line))), server
+        finally:
+            server.terminate()
+        print(server.stderr.read(), end="")
 
 
 def prepare(corpora):
@@ -79,14 +91,9 @@ def main():
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--seconds", type=float, default=300)
     arguments = parser.parse_args()
-    cases, command = prepare(arguments.corpora), [sys.executable, "-m", "homespun", "serve", MODEL, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            address = next(found[0] for line in server.stderr if (found := re.search(r"http://\S+\d", line)))
-            wrong = asyncio.run(load(address, server, cases, arguments))
-        finally:
-            server.terminate()
-        print(server.stderr.read(), end="")
+    cases = prepare(arguments.corpora)
+    with running_server() as (address, server):
+        wrong = asyncio.run(load(address, server, cases, arguments))
     sys.exit(bool(wrong))
 
 
