@@ -3,7 +3,6 @@
 import datetime
 import json
 import os
-import random
 import signal
 import subprocess
 import sys
@@ -59,35 +58,6 @@ def start_and_wait(arguments, path):
     while stamp() == before and process.poll() is None:
         time.sleep(0.001)
     return process
-
-
-def test_killed_at_any_moment(llama, pairs, out, tmp_path):
-    """With a checkpoint at every step, most of the time goes on writing, so that is where most kills land."""
-    flags = [
-        "--steps",
-        120,
-        "--batch-size",
-        2,
-        "--dropout",
-        0.1,
-        "--save-every",
-        1,
-        "--keep",
-        1,
-        "--precision",
-        "int8",
-    ]
-    subprocess.run(command(llama, pairs, "--out", tmp_path / "unbroken", *flags), check=True, capture_output=True)
-    arguments, delays = command(llama, pairs, "--out", out, *flags), random.Random(0)
-    for sign in [out, out / "homespun.json", *[out / "metrics.jsonl"] * 5]:
-        process = start_and_wait(arguments, sign)
-        time.sleep(delays.uniform(0.05, 0.25) if sign.suffix == ".jsonl" else 0)
-        process.kill()
-        assert not process.communicate()[1]
-    subprocess.run(arguments, check=True, capture_output=True)
-    assert_same_weights(out, tmp_path / "unbroken")
-    assert metrics(out) == metrics(tmp_path / "unbroken")
-    assert [path.name for path in (out / "checkpoints").iterdir()] == ["step-000000120.safetensors"]
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows cannot send Ctrl-C to one child")

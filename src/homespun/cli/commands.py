@@ -216,6 +216,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except BrokenPipeError:  # as after `| head`; Python would complain again while it flushes
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
+    except OSError as error:  # of a file that a library keeps, such as its cache
+        _fail(f"Error: {error}")
 
 
 def _from_file(config: Path | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """From DATA arguments to examples. Large inputs are tokenized once, into a cache that is mapped into memory."""
 
 import contextlib
+import errno
 import hashlib
 import io
 import itertools
@@ -18,9 +19,10 @@ import pydantic
 from homespun.callbacks import Callbacks
 from homespun.data.encoding import Encoder
 from homespun.data.examples import TOKEN, Examples, write_examples
+from homespun.data.rows import LARGEST_JSON
 from homespun.data.samples import Example
 from homespun.data.sources import Data, Reading, Source, find_sources
-from homespun.errors import DataError
+from homespun.errors import DataError, RunError
 from homespun.settings import DataSettings
 from homespun.text.prompting import Prompting
 from homespun.text.template import ChatTemplate
@@ -48,12 +50,18 @@ def prepare(data: Data, encoder: Encoder, reading: Reading, callbacks: Callbacks
     sources, prompting = find_sources(data, callbacks.on_message), encoder.prompting
     job = _Job(sources, encoder, reading, callbacks)
     files = [source for source in sources if isinstance(source, Path)]
-    if len(files) < len(sources) or reading.settings.limit or reading.tokenize:
-        examples, summary = job.in_temporary_file()
-    elif sum(file.stat().st_size for file in files) < CACHED_FROM:
-        examples, summary = job.in_memory()
-    else:
-        examples, summary = job.in_cache(files)
+    try:
+        if len(files) < len(sources) or reading.settings.limit or reading.tokenize:
+            examples, summary = job.in_temporary_file()
+        elif sum(file.stat().st_size for file in files) < CACHED_FROM:
+            examples, summary = job.in_memory()
+        else:
+            examples, summary = job.in_cache(files)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # the caller's own rows may raise others
+            raise
+        places = f"{platformdirs.user_cache_path('homespun')} or {tempfile.gettempdir()}"
+        raise RunError(f"Cannot keep the tokens in {places}: {error.strerror}.") from error
 
     for note in summary.notes + _losses(summary, encoder.length):
         callbacks.on_warning(note)
@@ -115,6 +123,9 @@ class _Job(NamedTuple):
 
     def in_cache(self, files: list[Path]) -> tuple[Examples, Summary]:
         cache = platformdirs.user_cache_path("homespun") / "data"
+        for path in files:
+            if path.stat().st_size > LARGEST_JSON:  # a look at its start may spare hashing all of it
+                next(self.reading.samples(path, lambda _: None), None)
         entry = cache / self._key(files)
         with contextlib.suppress(OSError, ValueError, EOFError):
             return _open_entry(entry)

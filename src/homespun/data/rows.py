@@ -118,7 +118,7 @@ def parquet_rows(path: Path) -> Iterator[Row]:
         with parquet.ParquetFile(path) as file:
             records = (record for batch in file.iter_batches(1024) for record in batch.to_pylist())
             yield from _arrow_rows(str(path), records)
-    except arrow.ArrowException as error:
+    except (arrow.ArrowException, UnicodeDecodeError) as error:
         raise DataError(f"Cannot read {path} as Parquet: {error}") from error
 
 

@@ -12,6 +12,7 @@ from homespun.data.rows import Recognises, hub_rows, json_rows, parquet_rows, ta
 from homespun.data.samples import Example, Row, Sample
 from homespun.data.text_files import open_text, read_lines, read_passages
 from homespun.errors import DataError
+from homespun.formats.archives import DAMAGE
 from homespun.settings import COLUMN_SETTINGS, DataSettings, HubSettings
 
 # Paths and hub names, or the rows themselves.
@@ -133,7 +134,7 @@ def _read_array(path: Path) -> Iterator[Example]:
     """KoboldAI's tokenized data set: a row of token ids for each example."""
     try:
         rows = np.lib.format.open_memmap(path, mode="r")
-    except ValueError as error:
+    except DAMAGE as error:
         raise DataError(f"Cannot read {path} as an array of tokens: {error}") from error
     if rows.ndim != 2 or rows.dtype.kind not in "iu":
         raise DataError(f"{path} should hold whole numbers in rows, but is {rows.dtype} of shape {rows.shape}.")

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from homespun.callbacks import QUIET, Callbacks, track
 from homespun.errors import ModelError
-from homespun.exporting.trial import new_folder, require_free
+from homespun.exporting.destination import new_folder, require_free
 from homespun.formats.checkpoint import write_checkpoint
 from homespun.formats.coded import Coded
 from homespun.formats.files import write_json

@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from homespun.callbacks import QUIET, Callbacks
-from homespun.errors import RunError, SettingsError
+from homespun.errors import SettingsError
+from homespun.exporting.destination import require_free, workshop_for
 from homespun.exporting.gguf import read_back, require_writable, write_gguf
 from homespun.exporting.gguf_weights import context_length
 from homespun.exporting.modelfile import modelfile
-from homespun.exporting.trial import Trial, model_folder, require_free, require_plain_attention
+from homespun.exporting.trial import Trial, model_folder, require_plain_attention
 from homespun.formats import soft_prompts
 from homespun.formats.files import replacing, write_bytes
 from homespun.loading.blueprint import find_model
@@ -26,8 +27,6 @@ def export(
     require_free(out, may_be_empty=to == "merged")
     if to == "gguf" and set(out.name) & set('"\r\n'):
         raise SettingsError("A Modelfile cannot name a file with a quote or a line break in it. Choose another --out.")
-    if to == "gguf":
-        require_free(out.with_name(f"{out.name}.Modelfile"))
     blueprint = find_model(model, settings, callbacks)
     require_plain_attention(blueprint)
     if (is_whole := to in ("merged", "gguf")) == bool(blueprint.soft_length):
@@ -36,16 +35,12 @@ def export(
     if to == "gguf":
         require_writable(blueprint)
     opened = Model(blueprint, settings, callbacks)
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        if to == "merged":
-            _write_merged(opened, out, settings, callbacks)
-        elif to == "gguf":
-            _write_gguf(opened, out, settings, callbacks)
-        else:
-            _write_soft_prompt(opened, out, settings)
-    except OSError as error:
-        raise RunError(f"Cannot write {out}: {error.strerror or error}.") from error
+    if to == "merged":
+        _write_merged(opened, out, settings, callbacks)
+    elif to == "gguf":
+        _write_gguf(opened, out, settings, callbacks)
+    else:
+        _write_soft_prompt(opened, out, settings)
     return out
 
 
@@ -60,14 +55,17 @@ def _write_gguf(model: Model, out: Path, settings: ExportSettings, callbacks: Ca
         callbacks.on_warning(
             f"llama.cpp has no sliding window for this model, so its context there is {length:,} tokens."
         )
-    trial, for_ollama = Trial(model, length), modelfile(out.name, model.prompting, model.stop_tokens)
+    beside, for_ollama = out.with_name(f"{out.name}.Modelfile"), modelfile(out.name, model.prompting, model.stop_tokens)
+    if not (beside.is_file() and beside.read_bytes() == for_ollama.encode()):  # a killed export may have left it
+        require_free(beside)
+    trial = Trial(model, length)
     model.merge()
-    with replacing(out) as aside:
+    with workshop_for(out) as path, replacing(path) as aside:
         write_gguf(model, aside, out.stem, settings.type, callbacks)
         mend = "--to merged keeps it all." if settings.type == "f16" else "--type f16 keeps more of it."
         with read_back(model, aside):
             trial.compare(model, settings.type, mend, callbacks)
-    write_bytes(out.with_name(f"{out.name}.Modelfile"), for_ollama.encode())
+        write_bytes(beside, for_ollama.encode())
 
 
 def _write_soft_prompt(model: Model, out: Path, settings: ExportSettings) -> None:
@@ -82,13 +80,12 @@ def _write_soft_prompt(model: Model, out: Path, settings: ExportSettings) -> Non
         raise SettingsError(
             f"A {settings.to} soft prompt has at most {soft_prompts.MOST_ROWS} rows, and this has {len(rows)}."
         )
-    if settings.to == "kobold":
-        supported = list(settings.supported) or [Path(model.blueprint.base.name).name]
-        soft_prompts.write_kobold(
-            out, rows / network.embedding_scale, name, settings.author, supported, settings.description
-        )
-    else:
-        progress = (
-            {"step": record.result["steps"], "loss": record.result["train_loss"]} if record and record.result else {}
-        )
-        soft_prompts.write_mkultra(out, rows, name, settings.description, **progress)
+    with workshop_for(out) as path:
+        if settings.to == "kobold":
+            supported = list(settings.supported) or [Path(model.blueprint.base.name).name]
+            rows = rows / network.embedding_scale
+            soft_prompts.write_kobold(path, rows, name, settings.author, supported, settings.description)
+        else:
+            result = record and record.result
+            progress = {"step": result["steps"], "loss": result["train_loss"]} if result else {}
+            soft_prompts.write_mkultra(path, rows, name, settings.description, **progress)

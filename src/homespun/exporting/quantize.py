@@ -14,7 +14,8 @@ from homespun.callbacks import QUIET, Callbacks, track
 from homespun.data.packing import pack
 from homespun.data.samples import Example
 from homespun.errors import SettingsError
-from homespun.exporting.trial import model_folder, require_free, require_plain_attention
+from homespun.exporting.destination import require_free
+from homespun.exporting.trial import model_folder, require_plain_attention
 from homespun.formats.bit_packing import pack as pack_bits
 from homespun.formats.coded import Coded
 from homespun.formats.quantized import Gptq

@@ -1,7 +1,5 @@
 """Holds what was written against the model that it was made from."""
 
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +7,8 @@ from pathlib import Path
 from torch import Tensor
 
 from homespun.callbacks import QUIET, Callbacks
-from homespun.errors import RunError, SettingsError
+from homespun.errors import SettingsError
+from homespun.exporting.destination import new_folder
 from homespun.loading.blueprint import Blueprint, find_model
 from homespun.loading.model import Model
 from homespun.loading.precision import mean_divergence
@@ -46,26 +45,6 @@ def require_plain_attention(blueprint: Blueprint) -> None:
         raise SettingsError(
             "This model was trained with landmarks. Other tools would run it without them, and give wrong answers."
         )
-
-
-def require_free(out: Path, may_be_empty: bool = False) -> None:
-    if out.exists() and not (may_be_empty and out.is_dir() and not any(out.iterdir())):
-        raise SettingsError(f"{out} exists already. Choose another --out, or remove it first.")
-
-
-@contextmanager
-def new_folder(out: Path) -> Iterator[Path]:
-    """Gives a folder that becomes `out` if all goes well."""
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as aside:
-            (folder := Path(aside) / "model").mkdir()
-            yield folder
-            if out.exists():
-                out.rmdir()
-            shutil.move(folder, out)
-    except OSError as error:
-        raise RunError(f"Cannot write {out}: {error.strerror or error}.") from error
 
 
 @contextmanager

@@ -1,22 +1,26 @@
 """A model's weight files, read one tensor at a time: safetensors or PyTorch's .bin, sharded or not."""
 
-import pickle
 import re
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
 import safetensors
-import torch
+from pydantic import BaseModel
 from torch import Tensor
 
 from homespun.errors import ModelError
-from homespun.formats.files import read_json, write_json, write_tensors
+from homespun.formats.archives import DAMAGE, load_tensors, reason_for
+from homespun.formats.files import parse, read_json, write_json, write_tensors
 
 SHARD_BYTES = 2**31
 # GPTQ's tools give their one file any name, so a lone file is taken unless it is plainly a shard or something else.
 _NOT_WEIGHTS = re.compile(r"adapter_|training_args|optimizer|scheduler|\.|.*-\d{5}")
 REMAP_BYTES = 2**28  # the pages of a mapped file count as ours until it is closed
+
+
+class _Index(BaseModel):
+    weight_map: dict[str, str]
 
 
 class _SafetensorsFile:
@@ -40,10 +44,7 @@ class _PickleFile:
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
 
     def _open(self) -> None:
-        try:
-            self._tensors = torch.load(self._path, map_location="cpu", weights_only=True, mmap=self._mapped)
-        except pickle.UnpicklingError:
-            raise ValueError("it holds more than tensors, and code in a file is never run") from None
+        self._tensors = load_tensors(self._path, self._mapped)
         if not isinstance(self._tensors, dict) or not all(isinstance(item, Tensor) for item in self._tensors.values()):
             raise ValueError("it is not a table of tensors")
         self._touched = 0
@@ -102,7 +103,7 @@ def _find_files(folder: Path, *names: str) -> list[Path]:
         if (folder / name).exists():
             return [folder / name]
         if (index := folder / f"{name}.index.json").exists():
-            return [folder / shard for shard in sorted(set(read_json(index).get("weight_map", {}).values()))]
+            return [folder / shard for shard in sorted(set(parse(_Index, read_json(index), index).weight_map.values()))]
     others = sorted(
         path
         for path in folder.iterdir()
@@ -120,8 +121,7 @@ def _find_files(folder: Path, *names: str) -> list[Path]:
 def _open(path: Path) -> _SafetensorsFile | _PickleFile:
     try:
         return _SafetensorsFile(path) if path.suffix == ".safetensors" else _PickleFile(path)
-    except (OSError, ValueError, RuntimeError, EOFError, LookupError, safetensors.SafetensorError) as error:
-        reason = str(error).split(". ")[0] or "it ends too early"
+    except (*DAMAGE, safetensors.SafetensorError) as error:
         raise ModelError(
-            f"Cannot read {path}: {reason}. If a download or copy was cut short, fetch that file again."
+            f"Cannot read {path}: {reason_for(error)}. If a download or copy was cut short, fetch that file again."
         ) from error

@@ -13,13 +13,14 @@ import safetensors.torch
 from torch import Tensor
 
 from homespun.errors import HomespunError, ModelError, RunError
+from homespun.limits import read_whole
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 
 
 def read_json(path: Path, error: type[HomespunError] = ModelError) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(read_whole(path))
     except (OSError, ValueError, RecursionError) as cause:
         raise error(f"Cannot read {path}: {getattr(cause, 'strerror', None) or cause}.") from cause
     if not isinstance(content, dict):
@@ -29,7 +30,7 @@ def read_json(path: Path, error: type[HomespunError] = ModelError) -> dict[str, 
 
 def read_text(path: Path, error: type[HomespunError] = ModelError) -> str:
     try:
-        return path.read_text("utf-8-sig")
+        return read_whole(path).decode("utf-8-sig").replace("\r\n", "\n")
     except (OSError, ValueError) as cause:
         raise error(f"Cannot read {path}: {getattr(cause, 'strerror', None) or cause}.") from cause
 

@@ -3,17 +3,16 @@
 import itertools
 import re
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from homespun.errors import ModelError
+from homespun.formats.archives import DAMAGE, array_header, open_zip, read_array, reason_for
 
 FILES = 16  # in each shard
 _TYPES = {"|V2": torch.bfloat16, "<V2": torch.bfloat16, "<f2": torch.float16, "<f4": torch.float32}
@@ -94,33 +93,23 @@ def _parameters(shard: Path) -> list[_Leaf]:
     for file in (shard / f"{number}.npz" for number in range(FILES)):
         with _opened(file) as archive:
             for member in (f"arr_{number}.npy" for number in range(len(archive.namelist()))):
-                with archive.open(member) as stream:
-                    shape, kind = _header(stream)
-                leaves.append(_Leaf(file, member, shape, kind))
+                leaves.append(_Leaf(file, member, *array_header(archive, member)))
     count = len(leaves) - 1 if leaves and leaves[0].shape else sum(bool(leaf.shape) for leaf in leaves) // 3
     if count <= _OUTSIDE_LAYERS or (count - _OUTSIDE_LAYERS) % len(_LAYER) or len(leaves[-count].shape) != 2:
         raise ModelError(f"{shard} has {len(leaves)} arrays, which are not those of a GPT-J.")
     return leaves[-1 - count : -1]
 
 
-def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], str]:
-    is_first = np.lib.format.read_magic(stream) == (1, 0)
-    shape, _, kind = (np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0)(stream)
-    return shape, kind.str
-
-
 def _read(leaf: _Leaf) -> Tensor:
-    with _opened(leaf.file) as archive, archive.open(leaf.member) as stream:
-        array = np.lib.format.read_array(stream)
+    with _opened(leaf.file) as archive:
+        array = read_array(archive, leaf.member)
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_TYPES[leaf.kind])
 
 
 @contextmanager
 def _opened(file: Path) -> Iterator[zipfile.ZipFile]:
     try:
-        with zipfile.ZipFile(file) as archive:
-            if sum(member.file_size for member in archive.infolist()) > 100 * file.stat().st_size + 2**20:
-                raise ValueError("it expands further than weights ever do")
+        with open_zip(file) as archive:
             yield archive
-    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
-        raise ModelError(f"Cannot read {file}: {getattr(error, 'strerror', None) or error}.") from error
+    except DAMAGE as error:
+        raise ModelError(f"Cannot read {file}: {reason_for(error)}.") from error

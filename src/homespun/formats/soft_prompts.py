@@ -4,12 +4,10 @@ import base64
 import collections
 import io
 import json
-import lzma
 import pickle
 import time
 import uuid
 import zipfile
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,13 +18,11 @@ from torch import Tensor
 
 from homespun.errors import ModelError
 from homespun.formats.adapter import Adapter
+from homespun.formats.archives import DAMAGE, array_header, load_tensors, open_zip, read_array, reason_for
 from homespun.formats.files import replacing, write_json
+from homespun.limits import read_whole
 
 MOST_ROWS, MOST_WIDTH = 2047, 2**15  # KoboldAI refuses more rows
-_DAMAGE = (
-    *(OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, RuntimeError),
-    *(zipfile.BadZipFile, lzma.LZMAError, zlib.error),
-)
 
 
 def read_soft_prompt(path: Path) -> Adapter:
@@ -38,14 +34,8 @@ def read_soft_prompt(path: Path) -> Adapter:
         _check_shape(tuple(tensor.shape))
         if not (tensor.is_floating_point() and tensor.isfinite().all()):
             raise ValueError("its values are not all finite floats")
-    except pickle.UnpicklingError:
-        raise ModelError(
-            f"Cannot read {path}: it is damaged or holds more than tensors. Code in a file is never run."
-        ) from None
-    except _DAMAGE as error:
-        reason = (
-            f"it has no {error}" if isinstance(error, KeyError) else str(error).split(". ")[0] or "it ends too early"
-        )
+    except (*DAMAGE, pickle.UnpicklingError) as error:
+        reason = f"it has no {error}" if isinstance(error, KeyError) else reason_for(error)
         raise ModelError(f"Cannot read {path} as a soft prompt: {reason}.") from error
     # mkultra's rows go in where embedded tokens do, and KoboldAI's stand for rows of the table.
     return Adapter(str(path), soft_prompt=tensor.detach().float().clone(), unscaled=read is not _read_mkultra)
@@ -85,24 +75,15 @@ def _check_shape(shape: tuple[int, ...]) -> None:
 
 def _read_zipped_array(path: Path) -> Tensor:
     """Both KoboldAI's zip and a .mtjsp checkpoint are a zip that holds tensor.npy."""
-    with zipfile.ZipFile(path) as archive:
+    with open_zip(path, allowance=4 * MOST_ROWS * MOST_WIDTH) as archive:
         if "tensor.npy" not in archive.namelist():
             raise KeyError("tensor.npy")
-        with archive.open("tensor.npy") as member:
-            first = np.lib.format.read_magic(member) == (1, 0)
-            shape, _, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(
-                member
-            )
-        _check_shape(shape)  # before room is made for it
-        if dtype.str not in ("<f4", "<f2", "|V2"):
-            raise ValueError(f"its type is {dtype}, and should be float32, float16 or bfloat16")
-        with archive.open("tensor.npy") as member:
-            array = np.lib.format.read_array(member, allow_pickle=False)
-    return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if dtype.kind == "V" else torch.from_numpy(array)
-
-
-def _load_tensors(file: Path | io.BytesIO) -> Any:
-    return torch.load(file, map_location="cpu", weights_only=True)
+        shape, kind = array_header(archive, "tensor.npy")
+        _check_shape(shape)
+        if kind not in ("<f4", "<f2", "|V2"):
+            raise ValueError(f"its type is {np.dtype(kind)}, and should be float32, float16 or bfloat16")
+        array = read_array(archive, "tensor.npy")
+    return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if kind == "|V2" else torch.from_numpy(array)
 
 
 class _TensorUnpickler(pickle.Unpickler):
@@ -113,19 +94,19 @@ class _TensorUnpickler(pickle.Unpickler):
                     torch.empty(0, dtype=storage.dtype).set_(storage).as_strided(view[1], view[2], view[0])
                 )
             case "torch.storage._load_from_bytes":  # the real one would run whatever its bytes say
-                return lambda content: _load_tensors(io.BytesIO(content))
+                return lambda content: load_tensors(io.BytesIO(content))
             case "collections.OrderedDict":
                 return collections.OrderedDict
-        raise pickle.UnpicklingError(name)
+        raise pickle.UnpicklingError("it holds more than tensors, and code in a file is never run")
 
 
 def _read_mkultra(path: Path) -> Tensor:
-    return _TensorUnpickler(io.BytesIO(base64.b64decode(json.loads(path.read_bytes())["tensor"]))).load()
+    return _TensorUnpickler(io.BytesIO(base64.b64decode(json.loads(read_whole(path))["tensor"]))).load()
 
 
 _READERS: dict[str, Callable[[Path], Tensor]] = {
     ".zip": _read_zipped_array,
     ".json": _read_mkultra,
-    ".mkusp": lambda path: _load_tensors(path)["tensor"],
+    ".mkusp": lambda path: load_tensors(path)["tensor"],
     ".mtjsp": _read_zipped_array,
 }

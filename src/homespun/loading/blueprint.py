@@ -1,5 +1,7 @@
 """All that is known of a model short of its weights, so that mistakes show before those are fetched."""
 
+import itertools
+import re
 import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -28,6 +30,7 @@ from homespun.text.template import ChatTemplate
 from homespun.text.tokenizer import Tokenizer
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "context_length")
+_MOST = {"layers?|heads?|head_kv": 10_000, "(hidden|intermediate|vocab)_size|_dim|n_embd|n_inner|d_model": 2**24}
 _OWN_DECODER_ONLY = ("memory", "layers", "recompute", "shards", "fsdp")
 
 
@@ -48,6 +51,7 @@ class Blueprint:
     why_foreign: str = field(init=False, default="")
 
     def __post_init__(self) -> None:
+        _check_sizes(self.config)
         kind = str(self.config.get("model_type"))
         self.why_foreign = f"There is no spec for {kind}."
         if kind in FAMILIES:
@@ -94,6 +98,13 @@ class Blueprint:
     @property
     def soft_length(self) -> int:
         return 0 if self.adapter is None or self.adapter.soft_prompt is None else len(self.adapter.soft_prompt)
+
+
+def _check_sizes(config: dict[str, Any]) -> None:
+    """A spec is built from these, and would take all memory before any weight could show them to be wrong."""
+    for (key, value), (ending, most) in itertools.product(config.items(), _MOST.items()):
+        if isinstance(value, int | float) and value > most and re.search(f"({ending})$", key):
+            raise ModelError(f"The config's {key} is {value:,}, and the limit is {most:,}.")
 
 
 def find_model(name: str | Path, settings: ModelSettings, callbacks: Callbacks) -> Blueprint:

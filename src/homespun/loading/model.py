@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
 from torch import Tensor
 
 from homespun.callbacks import QUIET, Callbacks
@@ -184,9 +183,9 @@ class Model:
         path = self.blueprint.base.folder / "generation_config.json"
         configs = [self.blueprint.config, read_json(path) if path.exists() else {}]
         added = self.tokenizer.backend.get_added_tokens_decoder()
-        return [
-            token for config in configs for token in np.ravel(config.get("eos_token_id", [])).tolist() if token in added
-        ]
+        stated = [config.get("eos_token_id") for config in configs]
+        tokens = [token for ids in stated for token in (ids if isinstance(ids, list) else [ids])]
+        return [token for token in tokens if isinstance(token, int) and token in added]
 
     def _check_base(self, callbacks: Callbacks) -> None:
         adapter, record, base = self.blueprint.adapter, self.blueprint.record, self.blueprint.base

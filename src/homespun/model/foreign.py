@@ -214,7 +214,7 @@ def _without_kernels(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _load(config: dict[str, Any], folder: Path, trust_remote_code: bool) -> Any:
-    kind, config = config.get("model_type"), _without_kernels(config)
+    kind, config = str(config.get("model_type")), _without_kernels(config)
     if kind not in transformers.CONFIG_MAPPING and not (trust_remote_code and "auto_map" in config):
         if "auto_map" in config:
             raise SettingsError(

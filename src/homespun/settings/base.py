@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import reprlib
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -13,12 +14,15 @@ from pydantic import (
 )
 
 from homespun.errors import SettingsError
+from homespun.limits import MOST_SETTINGS_BYTES, read_whole
 
 Precision = Literal["auto", "int8", "bf16", "fp16", "fp32"]
 FloatType = Literal["fp32", "bf16", "fp16"]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Several = BeforeValidator(lambda given: [given] if isinstance(given, str | Path) else given)
+_SHORT = reprlib.Repr()  # YAML's aliases can make a small file's value too large to spell out
+_SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 200, 200
 
 
 def as_table(given: Any) -> Any:
@@ -27,12 +31,12 @@ def as_table(given: Any) -> Any:
         return given
     table = {}
     for pair in [given] if isinstance(given, str) else given:
-        key, equals, value = str(pair).partition("=")
-        if not equals:
+        if not (isinstance(pair, str) and "=" in pair):
             raise ValueError("Write it as KEY=VALUE")
+        key, _, value = pair.partition("=")
         try:
             table[key] = json.loads(value)
-        except ValueError:
+        except (ValueError, RecursionError):
             table[key] = value
     return table
 
@@ -65,7 +69,7 @@ class Settings(pydantic.BaseModel):
             return reason
         name = str(problem["loc"][0])
         if problem["type"] != "extra_forbidden":
-            return f"{flag(name)} cannot be {problem['input']!r:.200}. {reason}."
+            return f"{flag(name)} cannot be {_SHORT.repr(problem['input'])}. {reason}."
         if isinstance(problem["input"], dict):
             return f"There is no section {name!r}. Settings go at the top level."
         close = difflib.get_close_matches(name, cls.model_fields, n=1, cutoff=0.5)
@@ -89,7 +93,7 @@ def read_config(path: Path) -> dict[str, Any]:
     import yaml
 
     try:
-        text = path.read_text("utf-8-sig")
+        text = read_whole(path, MOST_SETTINGS_BYTES).decode("utf-8-sig")
         content = yaml.safe_load(text) or {} if path.suffix.lower() in (".yaml", ".yml") else tomllib.loads(text)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise SettingsError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from error

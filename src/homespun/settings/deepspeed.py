@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from homespun.errors import SettingsError
+from homespun.limits import MOST_SETTINGS_BYTES, read_whole
 
 _OFFLOADS = ("offload_optimizer.device", "offload_param.device", "cpu_offload")
 
@@ -13,7 +14,7 @@ _OFFLOADS = ("offload_optimizer.device", "offload_param.device", "cpu_offload")
 def read_deepspeed(path: Path) -> tuple[dict[str, Any], list[str]]:
     """Our settings, and the keys that have no effect. One that says "auto" is left to us."""
     try:
-        content = json.loads(path.expanduser().read_bytes())
+        content = json.loads(read_whole(path.expanduser(), MOST_SETTINGS_BYTES))
         if not isinstance(content, dict):
             raise ValueError("it should hold a JSON object")
         given = {key: value for key, value in _flat(content) if value != "auto"}

@@ -7,13 +7,41 @@ from typing import Any
 
 import numpy as np
 import tokenizers
+from pydantic import BaseModel, StrictBool
 
 from homespun.errors import ModelError
-from homespun.formats.files import read_json, read_text, write_bytes, write_json
+from homespun.formats.files import parse, read_json, read_text, write_bytes, write_json
+from homespun.limits import read_whole
 
 # Put before a text and taken off again, this keeps a tokenizer from treating the text as a beginning.
 _ANCHOR = "\ue000"
 _SPECIAL = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+class _Token(BaseModel):
+    content: str
+    single_word: StrictBool = False
+    lstrip: StrictBool = False
+    rstrip: StrictBool = False
+    normalized: StrictBool | None = None
+    special: StrictBool = False
+
+
+class _NamedTemplate(BaseModel):
+    name: str
+    template: str
+
+
+class _Config(BaseModel):
+    """The keys of a tokenizer_config.json that matter here."""
+
+    bos_token: str | _Token | None = None
+    eos_token: str | _Token | None = None
+    pad_token: str | _Token | None = None
+    unk_token: str | _Token | None = None
+    added_tokens_decoder: dict[int, _Token] = {}
+    chat_template: str | list[_NamedTemplate] | None = None
+    template_date: date | None = None
 
 
 class Tokenizer:
@@ -36,13 +64,14 @@ class Tokenizer:
         }
         if (template := folder / "chat_template.jinja").exists():
             config["chat_template"] = read_text(template)
+        added = parse(_Config, config, f"the tokenizer's config in {folder}").added_tokens_decoder
         try:
             backend = _read_backend(folder, config, trust_remote_code)
         except Exception as error:  # the library raises nothing narrower
             raise ModelError(f"Cannot load the tokenizer in {folder}: {error}") from error
-        for _, token in sorted((int(index), token) for index, token in config.get("added_tokens_decoder", {}).items()):
-            if backend.token_to_id(token["content"]) is None:
-                backend.add_tokens([tokenizers.AddedToken(**token)])
+        for _, token in sorted(added.items()):
+            if backend.token_to_id(token.content) is None:
+                backend.add_tokens([tokenizers.AddedToken(**token.model_dump(exclude_none=True))])
         model_config = _optional_json(folder / "config.json")
         for name in _SPECIAL[:2]:  # GPT-2's are named nowhere else
             index = model_config.get(f"{name}_id")
@@ -172,7 +201,7 @@ def _optional_json(path: Path) -> dict[str, Any]:
 
 def _read_backend(folder: Path, config: dict[str, Any], trust_remote_code: bool) -> tokenizers.Tokenizer:
     if (folder / "tokenizer.json").exists():
-        return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        return tokenizers.Tokenizer.from_buffer(read_whole(folder / "tokenizer.json"))
     if not any((folder / name).exists() for name in ("vocab.json", "tokenizer.model", "sentencepiece.bpe.model")):
         raise FileNotFoundError("there is no tokenizer.json, vocab.json or tokenizer.model")
     from transformers import AutoTokenizer

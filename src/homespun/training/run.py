@@ -12,7 +12,8 @@ from pydantic import BaseModel
 from homespun.callbacks import Callbacks, Step
 from homespun.data.examples import Examples
 from homespun.errors import RunError, SettingsError
-from homespun.formats.record import Record
+from homespun.formats.files import parse
+from homespun.formats.record import RECORD, Record
 from homespun.loading.model import Model
 from homespun.loading.placement import scratch_folder, show_placement
 from homespun.loading.precision import arithmetic_for, use
@@ -82,14 +83,17 @@ class Run:
     def run(self) -> Training:
         settings, state, stored = self.settings, self.state, self.folder.stored
         resumed = self.folder.resume(state, self.callbacks)
-        progress, earlier = state.progress, stored and stored.result
+        progress = state.progress
+        earlier = (
+            parse(Training, stored.result, self.folder.path / RECORD, RunError) if stored and stored.result else None
+        )
         if progress.step > self.steps:
             raise RunError(
                 f"{self.folder.path} is at step {progress.step:,} already, and these settings end at {self.steps:,}."
             )
-        if earlier and earlier["finished"] and progress.step == self.steps == earlier["steps"]:
+        if earlier and earlier.finished and progress.step == self.steps == earlier.steps:
             self.callbacks.on_message(f"{self.folder.path} is finished. Ask for more epochs or steps to go on.")
-            return Training.model_validate(earlier)
+            return earlier
         if progress.step:
             self.callbacks.on_message(f"Resuming from step {progress.step:,} of {self.steps:,}.")
         else:

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from types import FunctionType
@@ -72,10 +72,17 @@ def instruction(*signatures: Any) -> Callable[[Callable[..., Any]], Callable[...
     return define
 
 
+def _kept_on_disk(compiled: Any) -> Any:
+    """Where no folder can be written to, `cache=True` would fail. Kernels are then compiled at each start."""
+    with suppress(RuntimeError):
+        compiled.enable_caching()
+    return compiled
+
+
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
     """Runs `function(thread, threads, *arguments)` once for each of torch's threads."""
     enter = routine(_calling(routine(function), _enter, function.__name__))
-    write = numba.njit(_calling(enter, _write, function.__name__), cache=True, **_OPTIONS)
+    write = _kept_on_disk(numba.njit(_calling(enter, _write, function.__name__), **_OPTIONS))
 
     @functools.wraps(function)
     def launch(*arguments: Any) -> None:
@@ -217,7 +224,8 @@ def _work_through(calls: Any, count: int, counters: Any, stride: int, thread: in
             _pause()
 
 
-@numba.njit(parallel=True, nogil=True, cache=True, **_OPTIONS)
+@_kept_on_disk
+@numba.njit(parallel=True, nogil=True, **_OPTIONS)
 def _spread(calls: int, count: int, counters: int, stride: int, threads: int) -> None:
     for thread in numba.prange(threads):
         _work_through(calls, count, counters, stride, numba.int64(thread), threads)
