@@ -59,39 +59,45 @@ def reading(book, folder):
         subprocess.run([sys.executable, *map(str, command)], check=True)
 
 
-NOISE, KEYS, VALUES, BLOCK, WINDOW = range(100, 116), range(120, 136), range(140, 172), 15, 120
+KEYS, VALUES = range(2, 10), range(10, 26)  # tokens
+BLOCK, WINDOW, ASKED, REPEATS = 7, 56, 4, 4
 
 
-def recall_example(random, length, pairs=4):
-    """Pairs of a key and its value lie in noise. At the end each key comes again, and its value is the target."""
-    asked = np.stack([random.permutation(KEYS)[:pairs], random.choice(VALUES, pairs)], axis=1)
-    text = random.choice(NOISE, (length - 4 * pairs - random.integers(BLOCK))).tolist()
-    for place, pair in zip(sorted(random.integers(len(text), size=pairs), reverse=True), asked, strict=True):
-        text[place:place] = pair.tolist()
-    ending = random.permutation(asked)
+def recall_example(random, length):
+    """A fact is a key and its value, said several times over. A few keys have only one, and are asked for at the end.
+
+    The other keys' facts fill the text. With plain noise there, a wrong block would add nothing, and a model would
+    have no need to learn its landmarks.
+    """
+    (keys, others), count = np.split(random.permutation(KEYS), [ASKED]), (length - 2 * ASKED) // (2 * REPEATS)
+    facts = np.stack([random.choice(others, count), random.choice(VALUES, count)], axis=1)
+    facts[places := random.choice(count, ASKED, replace=False), 0] = keys
+    text, ending = np.repeat(facts, REPEATS, axis=0).flatten()[random.integers(REPEATS) :], facts[places]
     labels = [-100] * len(text) + np.where([False, True], ending, -100).flatten().tolist()
-    return {"input_ids": text + ending.flatten().tolist(), "labels": labels}
+    return {"input_ids": text.tolist() + ending.flatten().tolist(), "labels": labels}
 
 
 def recall_accuracy(model, length, trials=100):
-    random = np.random.default_rng(length)
+    """Of the first question, which no earlier answer can help with."""
+    random, first = np.random.default_rng(length), 1 - 2 * ASKED
     rows = [recall_example(random, length)["input_ids"] for _ in range(trials)]
-    answers = homespun.generate_all(model, [ids[:-7] for ids in rows], max_tokens=1, ignore_end=True)
-    return fmean(answer.outputs[0].token_ids == [ids[-7]] for ids, answer in zip(rows, answers, strict=True))
+    answers = homespun.generate_all(model, [ids[:first] for ids in rows], max_tokens=1, ignore_end=True)
+    return fmean(answer.outputs[0].token_ids == [ids[first]] for ids, answer in zip(rows, answers, strict=True))
 
 
-def recall(_, folder, steps=1500):
+def recall(_, folder, steps=1200):
     import tokenizers
     import transformers
 
-    words = tokenizers.models.WordLevel({f"w{number}": number for number in range(191)}, "w1")
+    words = tokenizers.models.WordLevel({f"w{number}": number for number in range(VALUES.stop)}, "w1")
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words), eos_token="w0").save_pretrained(
         folder / "words"
     )
     random = np.random.default_rng(0)
-    data = [recall_example(random, int(random.integers(48, WINDOW + 1)), 8) for _ in range(16 * steps)]
-    shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-    options = {"from_scratch": True, "tokenizer": folder / "words", "override": shape, "max_length": 128, "samples": 0}
+    data = [recall_example(random, WINDOW) for _ in range(16 * steps)]
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    shape |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+    options = {"from_scratch": True, "tokenizer": folder / "words", "override": shape, "max_length": 64, "samples": 0}
     options |= {"steps": steps, "batch_size": 16, "lr": 3e-3, "schedule": "cosine-floor", "micro_batch": 2048}
     for name, block in ("landmarks", BLOCK), ("plain", None):
         result = homespun.train("llama", data, folder / name, landmarks=block, **options)
@@ -103,7 +109,7 @@ def recall(_, folder, steps=1500):
         model = homespun.load(folder / name, **options)
         print(
             f"{way:<15}",
-            *(f"{times}x {recall_accuracy(model, times * WINDOW):.0%}" for times in (1, 2, 8, 32)),
+            *(f"{times}x {recall_accuracy(model, times * WINDOW):.0%}" for times in (1, 8, 32)),
             sep="  ",
         )
 
