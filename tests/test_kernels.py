@@ -10,6 +10,7 @@ from homespun.model.packing import packed
 from homespun.model.sources import StreamedWeight
 from homespun.ops.calibration import Calibration
 from homespun.ops.cpu import nf4, processor
+from homespun.ops.cpu.float_matrix import multiply_rows
 from homespun.ops.cpu.int8 import Int8Weight
 from homespun.ops.cpu.int8_matrix import Int8Matrix
 from homespun.ops.cpu.jit import Tape
@@ -114,6 +115,14 @@ def test_project_with_everything_trained(first, tokens, kind):
     for _ in range(3):
         runs[0](CpuOps()).backward(dy := torch.ones(tokens, 144))
     assert error(matrix.grad, 3 * torch.autograd.grad(runs[1](Ops()), matrix, dy)[0]) < 0.01
+
+
+@pytest.mark.parametrize(("tokens", "outputs", "inputs"), [(1, 16, 16), (401, 112, 272)])
+def test_float_rows_both_ways(tokens, outputs, inputs):
+    matrix, x, dy = torch.randn(outputs, inputs), torch.randn(tokens, inputs), torch.randn(tokens, outputs)
+    for rows, back, wanted in (x, False, x @ matrix.T), (dy, True, dy @ matrix):
+        multiply_rows(rows.numpy(), matrix.numpy(), back, (got := torch.empty_like(wanted)).numpy())
+        assert error(got, wanted) < 1e-6
 
 
 def test_dropout_keeps_the_stated_share():

@@ -9,6 +9,7 @@ FEATURES = frozenset(feature[1:] for feature in _named.split(",") if feature.sta
 AVX512 = {"avx512f", "avx512bw"} <= FEATURES
 NATIVE_BF16 = bool({"avx512bf16", "amx-bf16", "bf16"} & FEATURES)
 BF16_PAIRS = AVX512 and "avx512bf16" in FEATURES  # one instruction multiplies two pairs, and adds both in fp32
+BEATS_TORCH_IN_FP32 = AVX512 and "sse4a" in FEATURES  # only AMD has that
 NATIVE_FP16 = bool({"f16c", "neon"} & FEATURES)  # to convert, not to multiply
 
 # How bytes are multiplied. "portable" is right anywhere, and too slow for `auto` to choose.

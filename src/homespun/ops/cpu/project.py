@@ -9,15 +9,16 @@ from torch import Tensor
 
 from homespun.ops.cpu.elementwise import NO_BF16, Stage
 from homespun.ops.cpu.extras import Extras
+from homespun.ops.cpu.float_matrix import multiply_rows
 from homespun.ops.cpu.int8 import Int8Weight
 from homespun.ops.cpu.jit import kernel, share
 from homespun.ops.cpu.matrix_gradient import add_matrix_gradient
 from homespun.ops.cpu.memory import NO_MATRIX, NO_VECTOR, as_array, empty
-from homespun.ops.cpu.processor import LANES
+from homespun.ops.cpu.processor import BEATS_TORCH_IN_FP32, LANES
 from homespun.ops.cpu.simd import at
 from homespun.ops.cpu.sweep import BLOCK, NO_STAGE, NO_THIN, Dropout, Thin, sweep
 from homespun.ops.cpu.tiles import transpose_8x8
-from homespun.ops.layers import Linear, LowRank, Nonlinearity, Norm, Weight
+from homespun.ops.layers import FloatWeight, Linear, LowRank, Nonlinearity, Norm, Weight
 
 
 class Factor(NamedTuple):
@@ -68,7 +69,10 @@ def _product(weight: Weight, back: bool, x: np.ndarray, stage: Stage, thin: Thin
         return weight.product(back, x, stage, thin, extras)
     sweep(x, stage, thin=thin)
     room = torch.from_numpy(empty(len(x), weight.shape[back]))  # it may be kept for long, so not on the heap
-    y = (weight.backward if back else weight)(torch.from_numpy(x), room)
+    if BEATS_TORCH_IN_FP32 and isinstance(weight, FloatWeight) and weight.product_type == torch.float32:
+        multiply_rows(x, as_array(weight.matrix), back, (y := room).numpy())
+    else:
+        y = (weight.backward if back else weight)(torch.from_numpy(x), room)
     for term in (extras.bias, extras.onto):
         if len(term):
             y += torch.from_numpy(term)
