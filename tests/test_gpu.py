@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from homespun.ops.layout import Attention, Layout, Segment
+from homespun.ops.calibration import Calibration
+from homespun.ops.layout import Attention, LayerCache, Layout, Rotation, Segment
 
 triton = pytest.importorskip("triton")
 
@@ -43,10 +44,10 @@ class Compiler:
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles(capability, monkeypatch):
-    from homespun.ops.gpu import attention, codes
+    from homespun.ops.gpu import attention, attention_kernels, codes, int8
 
     compilers = []
-    for module in attention, codes:
+    for module in attention_kernels, codes, int8:
         for name, kernel in list(vars(module).items()):
             if isinstance(kernel, triton.JITFunction) and not name.startswith("_"):
                 compilers.append(Compiler(kernel, capability))
@@ -54,10 +55,15 @@ def test_every_kernel_compiles(capability, monkeypatch):
 
     shape = Attention(4, 1, 128, 0.1)
     for tokens, period in (128, 0), (128, 64), (1, 0):
-        parts = [torch.zeros(heads, tokens, 128).bfloat16().requires_grad_(tokens > 1) for heads in (4, 1, 1)]
-        placed = Layout((Segment(0, tokens, 0, tokens),)).on(torch.device("cpu"))
-        if (mixed := attention.attend(*parts, shape, placed, torch.zeros(4), period)).requires_grad:
-            mixed.sum().backward()
+        qkv, rotation = torch.zeros(tokens, 768).bfloat16(), Rotation(*torch.zeros(2, tokens, 64))
+        keys, values = torch.zeros(2, 1, 1, 16, 128).bfloat16()
+        layout, cache = Layout((Segment(0, tokens, 0, tokens),), period), LayerCache(keys.mT, values)
+        if tokens == 1:
+            attention.attend(qkv, shape, layout, rotation, cache)
+        else:
+            attention.attend(qkv.requires_grad_(), shape, layout, rotation, None).sum().backward()
+    calibration = Calibration.measure(x := torch.randn(32, 128), torch.arange(32) == 0)
+    int8.TensorCoreWeight(torch.zeros(256, 128).bfloat16(), calibration, False).multiply(x)
     for levels in None, torch.zeros(16):
         words, scales, numbers = torch.zeros(16, 256).int(), torch.zeros(1, 256), torch.zeros(128).int()
         weight = codes.CodedWeight(words, scales, scales, numbers[:4], levels, numbers)

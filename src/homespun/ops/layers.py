@@ -148,12 +148,14 @@ class LowRank(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """What the layer's outputs gain. `mask` is from `draw_mask`."""
-        narrowed = (x if mask is None else self.drop(x, mask)) @ self.down.flatten(1) * self.scale
-        pieces, end = [], 0
+        narrowed, pieces, end = self.narrow(x, mask), [], 0
         for thin, (start, stop) in zip(narrowed.split(self.rank, dim=1), self.spans, strict=True):
             pieces += [thin.new_zeros(len(x), start - end), thin @ self.up[start:stop].T]
             end = stop
         return torch.cat([*pieces, narrowed.new_zeros(len(x), len(self.up) - end)], dim=1)
+
+    def narrow(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return (x if mask is None else self.drop(x, mask)) @ self.down.flatten(1) * self.scale
 
     @torch.no_grad()
     def add_to(self, matrix: Tensor) -> Tensor:

@@ -63,12 +63,14 @@ class Ops:
             x = self.norm(x, first)
         elif first is not None:
             x = self.activate(x, first)
-        y = linear.weight(x)
+        y = self.multiply(x, linear, mask)
         if linear.bias is not None:
             y = y + linear.bias
-        if linear.lora is not None:
-            y = y + linear.lora(x, mask)
         return y if onto is None else onto + y
+
+    def multiply(self, x: Tensor, linear: Linear, mask: Tensor | None) -> Tensor:
+        y = linear.weight(x)
+        return y if linear.lora is None else y + linear.lora(x, mask)
 
     def attend(
         self,

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from homespun.ops.calibration import Calibration
+from homespun.ops.gpu.opaque import opaque
 from homespun.ops.layers import FLOAT_TYPES, Move, Weight
 
 BLOCK = 32  # neighbouring inputs that share a group
@@ -69,10 +70,10 @@ def multiply_few(
     tl.store(parts + places, sums, is_row & (columns < outputs)[None, :])
 
 
-@torch.library.custom_op("homespun::multiply_by_codes", mutates_args=())
-def _multiply(
-    x: Tensor, words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, levels: Tensor | None, order: Tensor,
-    back: bool,
+@opaque(lambda x, words, order, back, *_: x.new_empty(x.shape[0], order.shape[0] if back else words.shape[1]))
+def multiply_by_codes(
+    x: Tensor, words: Tensor, order: Tensor, back: bool, scales: Tensor, zeros: Tensor, groups: Tensor,
+    levels: Tensor | None,
 ) -> Tensor:  # fmt: skip
     inputs, outputs, tiles = len(order), words.shape[1], triton.cdiv(words.shape[1], OUTPUTS)
     codes = words, scales, zeros, int(zeros.numel() > 1), groups, levels, order, outputs
@@ -84,14 +85,6 @@ def _multiply(
     parts = x.new_empty(count, len(x), outputs, dtype=torch.float32)
     multiply_few[tiles, count](*codes, x.contiguous(), len(x), inputs, parts, ROWS=FEW_ROWS, **sizes)
     return parts.sum(dim=0).to(x.dtype)
-
-
-@_multiply.register_fake
-def _(
-    x: Tensor, words: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor, levels: Tensor | None, order: Tensor,
-    back: bool,
-) -> Tensor:  # fmt: skip
-    return x.new_empty(x.shape[0], order.shape[0] if back else words.shape[1])
 
 
 class CodedWeight(Weight):
@@ -117,8 +110,8 @@ class CodedWeight(Weight):
         return self._product(dy, back=True)
 
     def _product(self, x: Tensor, back: bool) -> Tensor:
-        codes = self.words, self.scales, self.zeros, self.groups, self.levels, self.order
-        return _multiply(x.to(self.product_type), *codes, back).float()
+        grid = self.scales, self.zeros, self.groups, self.levels
+        return multiply_by_codes(x.to(self.product_type), self.words, self.order, back, *grid).float()
 
     def move(self, move: Move) -> None:
         self.words, self.scales, self.zeros = move(self.words), move(self.scales), move(self.zeros)

@@ -1,41 +1,101 @@
-"""Frozen weights that multiply in int8 on tensor cores. It is plain PyTorch, which the compiler fuses."""
-
-import functools
+"""Frozen weights that multiply in int8 on tensor cores."""
 
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from torch import Tensor, nn
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from homespun.ops.calibration import Calibration, random_signs
+from homespun.ops.gpu.opaque import opaque
 from homespun.ops.layers import Move, Weight
 
-ROTATED = 64  # channels that are mixed with one another
-LEAST_ROWS = 32  # cuBLAS takes no product of 16 rows or fewer
+ROTATED = tl.constexpr(64)  # channels that are mixed with one another
+THIN = tl.constexpr(16)  # a thin factor has a multiple of so many columns
+ROUNDING = {"ROWS": 2, "CHANNELS": 2048, "num_warps": 4}
+TILE = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 128, "num_warps": 4, "num_stages": 3}
 
 
 def fits(*sizes: int) -> bool:
-    return all(size % ROTATED == 0 for size in sizes)
+    return all(size % ROTATED.value == 0 for size in sizes)
+
+
+@triton.jit
+def _rotated(rows: tl.tensor, gains: tl.tensor, channels: tl.tensor, is_row: tl.tensor, width: int) -> tl.tensor:
+    """Hadamard's entry is negative where its row and column share an odd number of bits."""
+    bits = tl.arange(0, ROTATED)[:, None] & tl.arange(0, ROTATED)[None, :]
+    bits ^= bits >> 3
+    hadamard = tl.where((bits ^ bits >> 1 ^ bits >> 2) & 1 == 1, -0.125, 0.125)
+    x = tl.load(rows + channels, is_row & (channels < width), 0.0) * tl.load(gains + channels, channels < width, 0.0)
+    return tl.reshape(tl.dot(tl.reshape(x, (x.numel // ROTATED, ROTATED)), hadamard), x.shape)
+
+
+@triton.jit
+def round_rows(
+    x: tl.tensor, gains: tl.tensor, count: int, width: int, values: tl.tensor, scales: tl.tensor, ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A row may not fit in registers, so it is rotated twice: to find its scale, and to round it."""
+    rows, channels = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, CHANNELS)[None, :]
+    starts, is_row, peaks = rows.to(tl.int64) * width, rows < count, tl.full((ROWS, CHANNELS), 1e-30, tl.float32)
+    for left in range(0, width, CHANNELS):
+        peaks = tl.maximum(peaks, tl.abs(_rotated(x + starts, gains, left + channels, is_row, width)))
+    peak = tl.max(peaks, 1, keep_dims=True)
+    tl.store(scales + rows, peak / 127, is_row)
+    for left in range(0, width, CHANNELS):
+        # Beside so large a number, the nearest whole one is left in the lowest bits.
+        shifted = _rotated(x + starts, gains, left + channels, is_row, width) * (127 / peak) + 12582912.0
+        whole = shifted.to(tl.int32, bitcast=True).to(tl.int8)
+        tl.store(values + starts + left + channels, whole, is_row & (left + channels < width))
+
+
+@triton.jit
+def multiply_tiles(
+    x: tl.tensor, matrix: tl.tensor, x_scales: tl.tensor, matrix_scales: tl.tensor, thin: tl.tensor, wide: tl.tensor,
+    y: tl.tensor, tokens: int, outputs: int, width: int, RANK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    top, left, sums = tl.program_id(0) * ROWS, tl.program_id(1) * COLUMNS, tl.zeros((ROWS, COLUMNS), tl.int32)
+    for start in range(0, width, DEPTH):
+        sums = tl.dot(x.load([top, start]), matrix.load([left, start]).T, sums, out_dtype=tl.int32)
+    rows, columns = (top + tl.arange(0, ROWS))[:, None], (left + tl.arange(0, COLUMNS))[None, :]
+    is_row, is_column = rows < tokens, columns < outputs
+    tile = sums.to(tl.float32) * tl.load(x_scales + rows, is_row) * tl.load(matrix_scales + columns, is_column)
+    for start in tl.range(0, RANK, THIN, num_stages=1):
+        ranks = start + tl.arange(0, THIN)
+        own = tl.load(thin + rows * RANK + ranks[None, :], is_row, 0.0).to(tl.float32)
+        tile = tl.dot(own, tl.load(wide + columns * RANK + ranks[:, None], is_column, 0.0).to(tl.float32), tile)
+    tl.store(y + rows.to(tl.int64) * outputs + columns, tile, is_row & is_column)
+
+
+def _rounded(x: Tensor, gains: Tensor) -> tuple[Tensor, Tensor]:
+    values, scales = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
+    round_rows[(-(-len(x) // ROUNDING["ROWS"]),)](x.contiguous(), gains, *x.shape, values, scales, **ROUNDING)
+    return values, scales
+
+
+@opaque(lambda x, gains, values, *_: x.new_empty(x.shape[0], values.shape[0]))
+def multiply_in_int8(x: Tensor, gains: Tensor, values: Tensor, scales: Tensor, thin: Tensor, wide: Tensor) -> Tensor:
+    (own, own_scales), y = _rounded(x, gains), x.new_empty(len(x), len(values))
+    rows, columns, depth = TILE["ROWS"], TILE["COLUMNS"], TILE["DEPTH"]
+    multiply_tiles[-(-len(x) // rows), -(-len(values) // columns)](
+        TensorDescriptor.from_tensor(own, [rows, depth]), TensorDescriptor.from_tensor(values, [columns, depth]),
+        own_scales, scales, thin.contiguous(), wide.contiguous(), y, *y.shape, x.shape[1], thin.shape[1], **TILE,
+    )  # fmt: skip
+    return y
 
 
 class _Direction(nn.Module):
-    """Rows times this gives `rows matrix'`. Both operands are rotated along the axis that is summed."""
+    """Gives `x matrix' + thin wide'`. `x` and the matrix are rotated along the axis that is summed."""
 
     def __init__(self, matrix: Tensor, gains: Tensor) -> None:
         super().__init__()
-        hadamard = functools.reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 6) / ROTATED**0.5
-        self.gains, self.rotation = gains, hadamard.to(matrix.device, torch.bfloat16)  # an eighth is exact
-        self.values, self.scales = self._rounded(matrix / gains)
+        self.gains, (self.values, self.scales) = gains, _rounded(matrix, 1 / gains)
 
-    def forward(self, x: Tensor) -> Tensor:
-        values, scales = self._rounded((x * self.gains).bfloat16())
-        if len(x) < LEAST_ROWS:
-            values = F.pad(values, (0, 0, 0, LEAST_ROWS))
-        return torch._int_mm(values, self.values.T)[: len(x)] * scales * self.scales.T
-
-    def _rounded(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        rotated = (rows.reshape(-1, ROTATED) @ self.rotation.to(rows.dtype)).view(rows.shape).float()
-        scales = rotated.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127
-        return (rotated / scales).round().to(torch.int8), scales
+    def forward(self, x: Tensor, thin: Tensor, wide: Tensor) -> Tensor:
+        thin, wide = (F.pad(factor, (0, -factor.shape[1] % THIN.value)).bfloat16() for factor in (thin, wide))
+        return multiply_in_int8(x.bfloat16(), self.gains, self.values, self.scales, thin, wide).float()
 
 
 class TensorCoreWeight(Weight):
@@ -43,19 +103,25 @@ class TensorCoreWeight(Weight):
 
     def __init__(self, matrix: Tensor, calibration: Calibration, backward: bool) -> None:
         super().__init__((matrix.shape[0], matrix.shape[1]))
-        matrix, calibration = matrix.float(), Calibration(*(part.to(matrix.device) for part in calibration))
-        gains, self.at_anchors = calibration.balance([matrix.clone()])
+        calibration = Calibration(*(part.to(matrix.device) for part in calibration))
+        gains, self.at_anchors = calibration.balance([matrix.to(torch.float32, copy=True)])
         self.median, self.sink = calibration.centre, calibration.sink
         self.ahead = _Direction(matrix, gains)
         self.back = _Direction(matrix.T, random_signs(len(matrix)).to(matrix.device)) if backward else None
 
     def multiply(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        return self.multiply_plus(x, x.new_empty(len(x), 0), x.new_empty(self.shape[0], 0))
+
+    def multiply_plus(self, x: Tensor, thin: Tensor, wide: Tensor) -> Tensor:
+        """Adds `thin wide'`. What is taken off `x` comes back as two more columns of those."""
         amounts = ((x - self.median) * self.sink).sum(dim=1, keepdim=True)
-        return self.ahead(x - self.median - amounts * self.sink) + self.at_anchors[0] + amounts * self.at_anchors[1]
+        thin = torch.cat([thin.float(), torch.ones_like(amounts), amounts], dim=1)
+        wide = torch.cat([wide.float(), self.at_anchors.T], dim=1)
+        return self.ahead(x - self.median - amounts * self.sink, thin, wide)
 
     def backward(self, dy: Tensor, out: Tensor | None = None) -> Tensor:
         assert self.back is not None
-        return self.back(dy)
+        return self.back(dy, dy.new_empty(len(dy), 0), dy.new_empty(self.shape[1], 0))
 
     def move(self, move: Move) -> None:
         for direction in filter(None, (self.ahead, self.back)):

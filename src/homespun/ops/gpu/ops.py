@@ -1,7 +1,6 @@
 """Between two ops, a tensor has the type of the products. Only the residual stream stays in fp32."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
@@ -9,30 +8,17 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from homespun.ops.gpu import attention
+from homespun.ops.gpu.project import project, project_keeping_input
 from homespun.ops.landmarks import AnyCache, BlockCache
 from homespun.ops.layers import Head, Linear, Nonlinearity, Norm, PiecewiseWeight
-from homespun.ops.layout import Attention, LayerCache, Layout, Rotation
+from homespun.ops.layout import Attention, Layout, Rotation
 from homespun.ops.portable import PortableOps
-from homespun.ops.reference import Ops, split_heads, summed_loss
+from homespun.ops.reference import Ops, summed_loss
 
 LOGITS_AT_ONCE = 2**28
 MOST_GRAPHS = 256  # for one function; each shape and kind of weight has its own
 
 _REFERENCE = Ops()
-
-
-def _project(
-    x: Tensor, linear: Linear, first: Norm | Nonlinearity | None, onto: Tensor | None, mask: Tensor | None
-) -> Tensor:
-    narrow = linear.weight.product_type
-    with torch.autocast(x.device.type, narrow, enabled=narrow != torch.float32):  # for LoRA's products
-        y = _REFERENCE.project_masked(x.float(), linear, first, onto, mask)
-    return y.to(narrow) if onto is None else y
-
-
-def _project_keeping_input(*arguments: Any) -> Tensor:
-    """The compiler redoes the norm or activation in the backward pass, and drops the product as unneeded."""
-    return checkpoint(_project, *arguments, use_reentrant=False)
 
 
 def _norm(x: Tensor, norm: Norm, onto: Tensor | None) -> Tensor:
@@ -43,15 +29,6 @@ def _norm_heads(qkv: Tensor, counts: tuple[int, int, int], *norms: Norm) -> Tens
     return _REFERENCE.norm_heads(qkv.float(), Attention(*counts, scale=1.0), *norms).to(qkv.dtype)
 
 
-def _rotated_heads(qkv: Tensor, counts: tuple[int, int, int], rotation: Rotation | None) -> list[Tensor]:
-    return [part.to(qkv.dtype).contiguous() for part in split_heads(qkv, Attention(*counts, scale=1.0), rotation)]
-
-
-@cache
-def _slopes(shape: Attention, device: torch.device) -> Tensor:
-    return torch.tensor(shape.slopes or [0.0] * shape.heads, device=device)
-
-
 class GpuOps(PortableOps):
     def __init__(self, **compiling: Any) -> None:
         """`compiling` goes to torch.compile. A shape is passed without its scale, which may differ by layer."""
@@ -59,9 +36,9 @@ class GpuOps(PortableOps):
         def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
             return torch.compile(function, dynamic=True, **compiling)
 
-        self._project, self._project_keeping_input = compiled(_project), compiled(_project_keeping_input)
+        self._project, self._project_keeping_input = compiled(project), compiled(project_keeping_input)
         self._norm, self._norm_heads = compiled(_norm), compiled(_norm_heads)
-        self._rotated_heads, self._summed_loss = compiled(_rotated_heads), compiled(summed_loss)
+        self._summed_loss = compiled(summed_loss)
         config = torch._dynamo.config
         config.recompile_limit = max(config.recompile_limit, MOST_GRAPHS)
 
@@ -77,24 +54,15 @@ class GpuOps(PortableOps):
     ) -> Tensor:  # fmt: skip
         if isinstance(linear.weight, PiecewiseWeight) or not len(x):
             return _REFERENCE.project(x.float(), linear, first, onto)
-        project = self._project_keeping_input if torch.is_grad_enabled() else self._project
-        return project(x, linear, first, onto, linear.lora.draw_mask(len(x)) if linear.lora else None)
+        compiled = self._project_keeping_input if torch.is_grad_enabled() else self._project
+        return compiled(x, linear, first, onto, linear.lora.draw_mask(len(x)) if linear.lora else None)
 
     def attend(
         self, qkv: Tensor, shape: Attention, layout: Layout, rotation: Rotation | None, cache: AnyCache | None
     ) -> tuple[Tensor, AnyCache | None]:
         if isinstance(cache, BlockCache) or not attention.fits(shape, layout.period, qkv.dtype):
             return super().attend(qkv, shape, layout, rotation, cache)
-        queries, keys, values = self._rotated_heads(qkv, shape[:3], rotation)
-        placed = layout.on(qkv.device)
-        if isinstance(cache, LayerCache):
-            queries = queries.to(cache.values.dtype)
-            keys, values = (
-                stored.view(shape.kv_heads, -1, shape.head_size).index_copy_(1, placed.slots, new.to(stored.dtype))
-                for stored, new in ((cache.keys.mT, keys), (cache.values, values))
-            )
-        slopes = _slopes(shape, qkv.device)
-        return attention.attend(queries, keys, values, shape, placed, slopes, layout.period).flatten(1), cache
+        return attention.attend(qkv, shape, layout, rotation, cache), cache
 
     def score(self, hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
         """The last tile's logits are kept, so a usual batch needs them only once."""
