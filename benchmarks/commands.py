@@ -50,12 +50,13 @@ def seconds_of(*command):
 
 def seconds_to_first_step(data, out, **environment):
     """To its start, which is after the precision check, the held-out loss and the samples."""
-    command, log = [PROGRAM, "train", MODEL, data, "--out", out, "--steps", "1", "--quiet"], out / "metrics.jsonl"
+    command, log = [PROGRAM, "train", MODEL, data, "--out", out, "--quiet"], out / "metrics.jsonl"
     started = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | environment) as process:
         while not (log.exists() and log.stat().st_size):
             assert process.poll() is None
             time.sleep(0.02)
+        process.kill()
         return time.perf_counter() - started - json.loads(log.read_text())["seconds"]
 
 

@@ -1,6 +1,8 @@
 """The commands."""
 
+import atexit
 import dataclasses
+import gc
 import io
 import json as json_module
 import os
@@ -196,6 +198,7 @@ def convert(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    atexit.register(gc.freeze)  # or Python spends half a second on torch's objects as it ends
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a legacy locale cannot spell all that a model says
             stream.reconfigure(encoding="utf-8", errors="replace")
