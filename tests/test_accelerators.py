@@ -1,4 +1,7 @@
-"""Every command on an imitated accelerator, which takes the reference ops as Apple's GPUs do, against the CPU."""
+"""Every command on an imitated accelerator, which takes the reference ops as Apple's GPUs do, against the CPU.
+
+With HOMESPUN_TEST_GPU=1, a real GPU stands in for it.
+"""
 
 import shutil
 from functools import partial
@@ -16,10 +19,16 @@ from homespun.model import devices
 from homespun.training.state import Progress, State
 
 FAR = {"device": "mps", "precision": "fp32"}
+REAL = {"auto": "cpu", "mps": "cuda"}
+only_imitated = pytest.mark.skipif(torch.cuda.is_available(), reason="It is about what only the imitation does")
 
 
 @pytest.fixture(autouse=True)
 def accelerator(monkeypatch):
+    if torch.cuda.is_available():
+        monkeypatch.setattr(devices, "find_place", lambda name, find=devices.find_place: find(REAL.get(name, name)))
+        yield
+        return
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(devices, "Portable", lambda place, kind=devices.Portable: kind(imitation.PLACE))
     monkeypatch.setattr("homespun.ops.reference.checkpoint", partial(checkpoint, determinism_check="none"))
@@ -29,6 +38,7 @@ def accelerator(monkeypatch):
     devices._device_at.cache_clear()
 
 
+@only_imitated
 def test_the_imitation_refuses_what_a_gpu_would(llama):
     table = homespun.load(llama, **FAR).module.tables[0].matrix
     for mistake in lambda: table.numpy(), lambda: table + torch.ones(64), lambda: torch.ones(9)[table[0].long() * 0]:
@@ -79,6 +89,7 @@ def test_layers_in_main_memory_and_on_disk_change_nothing(layers, pairs, tmp_pat
     tiny.assert_same_weights(tmp_path / "split", tmp_path / "whole")
 
 
+@only_imitated
 def test_auto_checks_fp16_and_a_loss_scale_that_overflows_comes_down(llama, pairs, tmp_path, monkeypatch):
     monkeypatch.setattr("homespun.training.precision.SMALLEST_MODEL", 0)
     exact = train(llama, pairs, tmp_path / "fp32", steps=4, **FAR)
@@ -101,6 +112,7 @@ def test_the_other_commands(llama, adapters, pairs, tmp_path, monkeypatch):
     tiny.assert_same_logits(tmp_path / "merged", adapters / "tokens")
 
 
+@only_imitated
 @pytest.mark.parametrize(
     ("options", "cause"),
     [({"device": "cuda"}, "needs a GPU"), ({"device": "gpu"}, "Give auto"), (FAR | {"precision": "int8"}, "not run")],
