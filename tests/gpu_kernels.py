@@ -4,6 +4,7 @@
 """
 
 import os
+from functools import reduce
 
 import pytest
 import tiny
@@ -16,6 +17,7 @@ from homespun.formats.coded import Coded
 from homespun.model import devices
 from homespun.model.packing import in_nf4
 from homespun.ops.calibration import Calibration
+from homespun.ops.gpu import int8
 from homespun.ops.layers import Linear, LowRank, Nonlinearity
 from homespun.ops.layout import Attention, LayerCache, Layout, Rotation, Segment
 from homespun.ops.reference import Ops
@@ -54,14 +56,16 @@ def rotation_for(layout, size):
         (Attention(2, 1, 16, 0.3), PACKED, 0, torch.float32),
         (Attention(2, 2, 24, 0.2, window=9, slopes=(0.5, 0.1)), SHARING, 0, torch.float32),
         (Attention(2, 1, 16, 0.3), SHARING, 0, torch.float16),
+        (Attention(2, 1, 16, 0.3, window=200), (Segment(0, 330, 0, 330),), 0, torch.float32),
         (Attention(2, 1, 16, 0.3), SHARING, 12, torch.float32),
         (Attention(1, 1, 32, 0.2), PACKED, 16, torch.float16),
     ],
-    ids=["packed", "window and slopes", "narrow", "landmarks", "narrow landmarks"],
+    ids=["packed", "window and slopes", "narrow", "unmasked tiles", "landmarks", "narrow landmarks"],
 )
 def test_attention_and_its_gradient(shape, segments, period, dtype):
     layout, results = Layout(segments, period), []
-    qkv, dy = (torch.randn(100, heads * shape.head_size) for heads in (shape.heads + 2 * shape.kv_heads, shape.heads))
+    counts = shape.heads + 2 * shape.kv_heads, shape.heads
+    qkv, dy = (torch.randn(segments[-1].stop, heads * shape.head_size) for heads in counts)
     rotation = rotation_for(layout, shape.head_size)
     for ops, place, kind in (DEVICE.ops, DEVICE.place, dtype), (Ops(), "cpu", torch.float32):
         given = qkv.to(place, kind).clone().requires_grad_()
@@ -73,12 +77,14 @@ def test_attention_and_its_gradient(shape, segments, period, dtype):
 
 @pytest.mark.parametrize("count", [1, 40])
 def test_attention_to_a_cache(count):
-    shape = Attention(2, 1, 16, 0.3, window=120)
+    shape = Attention(4, 2, 16, 0.3, window=120)
     layout = Layout((Segment(0, count, 80, 170, 16, 64), Segment(count, count + 2, 176, 178)))
-    qkv, stored, results = torch.randn(count + 2, 64), torch.randn(2, 1, 12, 16, 16), []
+    qkv, stored, results = torch.randn(count + 2, 128), torch.randn(2, 2, 12, 16, 16), []
+    rotation = rotation_for(layout, 32)
     for ops, place in (DEVICE.ops, DEVICE.place), (Ops(), "cpu"):
         keys, values = both = stored.to(place).clone()
-        results.append((ops.attend(qkv.to(place), shape, layout, None, LayerCache(keys.mT, values))[0], both))
+        turns = Rotation(*(part.to(place) for part in rotation))
+        results.append((ops.attend(qkv.to(place), shape, layout, turns, LayerCache(keys.mT, values))[0], both))
     for got, wanted in zip(*results, strict=True):
         assert_near(got, wanted, 1e-5)
 
@@ -96,6 +102,20 @@ def test_products_with_codes(bits):
         for x in torch.randn(3, 128), torch.randn(20, 128):
             assert_near(own.multiply(x.to(DEVICE.place)), x @ matrix.T, share)
         assert_near(own.backward((dy := torch.randn(3, 144)).to(DEVICE.place)), dy @ matrix, share)
+
+
+@pytest.mark.parametrize(("tokens", "width", "rank"), [(131, 192, 32), (3, 2112, 0), (0, 64, 16)])
+def test_int8_products_with_ragged_tiles(tokens, width, rank):
+    hadamard = reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 6) / 8
+    x, gains = torch.randn(tokens, width), torch.rand(width) + 0.5
+    values, scales = torch.randint(-127, 128, (192, width), dtype=torch.int8), torch.rand(192) / 1000
+    thin, wide = torch.randn(tokens, rank), torch.randn(192, rank) / 8
+    rotated = ((x * gains).unflatten(1, (-1, 64)) @ hadamard).flatten(1)
+    steps = rotated.abs().amax(dim=1, keepdim=True) / 127
+    wanted = (rotated / steps).round() * steps @ (values * scales[:, None]).T + thin @ wide.T
+    got = int8.multiply_in_int8(*(part.to(DEVICE.place) for part in (x, gains, values, scales, thin, wide)))
+    assert got.shape == wanted.shape
+    assert_near(got, wanted, 5e-3 if ON_GPU else 1e-3)  # tensor cores rotate in 10 bits, and round a few the other way
 
 
 @pytest.mark.parametrize("precision", ["bf16", "int8"])

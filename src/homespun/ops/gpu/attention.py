@@ -12,7 +12,6 @@ from homespun.ops.layout import Attention, LayerCache, Layout, Placed, Rotation
 TILE_BYTES = 2**14  # of keys or queries, so that a few tiles fit in the shared memory of any card
 BUSY_PROGRAMS, MOST_PARTS = 512, 8  # with fewer programs, each query's keys are split among several
 ROTATED_AT_ONCE = 16  # heads
-TUNING: dict[str, dict[str, int]] = {"forward": {}, "queries": {}, "keys": {}}
 
 
 def _padded(size: int) -> int:
@@ -74,13 +73,11 @@ class _Attend(torch.autograd.Function):
         stored = tuple(part.view(kv_heads, -1, size) for part in (cache.keys.mT, cache.values)) if cache else ()
         qkv = launch.rotated(qkv.contiguous(), stored[0].dtype if stored else qkv.dtype, 1, stored)
         (queries, *own), strides = launch.split(qkv)
-        sizes = launch.tiles(qkv.dtype) | TUNING["forward"]
+        sizes = launch.tiles(qkv.dtype)
         tiles = -(-launch.segments.most_queries // sizes["QUERIES"])
         parts = MOST_PARTS if cache and tiles == 1 and segments * heads < BUSY_PROGRAMS else 1
-        mixed, log_totals = (
-            qkv.new_empty(tokens, heads * size),
-            qkv.new_empty(parts, tokens, heads, dtype=torch.float32),
-        )
+        mixed = qkv.new_empty(tokens, heads * size)
+        log_totals = qkv.new_empty(parts, tokens, heads, dtype=torch.float32)
         partial = mixed if parts == 1 else log_totals.new_empty(parts, *mixed.shape)
         kernels.visit_keys[heads, segments, tiles * parts](
             queries, *(stored or own), strides, stored[0].stride()[:2] if stored else strides, *launch.rules(), tokens,
@@ -97,17 +94,12 @@ class _Attend(torch.autograd.Function):
         (qkv, mixed, log_totals), launch = ctx.saved_tensors, ctx.launch
         d_qkv, segments, sizes = torch.zeros_like(qkv, dtype=torch.float32), launch.segments, launch.tiles(qkv.dtype)
         (parts, strides), ((d_queries, *d_others), _) = launch.split(qkv), launch.split(d_qkv)
-        given, grid = (
-            (log_totals, dy.contiguous(), torch.empty_like(log_totals)),
-            (launch.shape.heads, len(segments.table)),
-        )
-        sizes |= TUNING["queries"]
+        given = log_totals, dy.contiguous(), torch.empty_like(log_totals)
+        grid = launch.shape.heads, len(segments.table)
         kernels.visit_keys[*grid, -(-segments.most_queries // sizes["QUERIES"])](
             *parts, strides, strides, *launch.rules(), len(qkv), mixed, *given, d_queries, PARTS=1, **sizes
         )
-        sizes = launch.tiles(qkv.dtype)
         sizes["QUERIES"] = min(sizes["QUERIES"], 32)  # it holds two sums, and would run out of registers
-        sizes |= TUNING["keys"]
         kernels.visit_queries[*grid, -(-segments.most_keys // (launch.period or sizes["KEYS"]))](
             *parts, strides, *launch.rules(), *given, *d_others, **sizes
         )

@@ -77,8 +77,9 @@ def _rounded(x: Tensor, gains: Tensor) -> tuple[Tensor, Tensor]:
 
 @opaque(lambda x, gains, values, *_: x.new_empty(x.shape[0], values.shape[0]))
 def multiply_in_int8(x: Tensor, gains: Tensor, values: Tensor, scales: Tensor, thin: Tensor, wide: Tensor) -> Tensor:
-    (own, own_scales), y = _rounded(x, gains), x.new_empty(len(x), len(values))
-    rows, columns, depth = TILE["ROWS"], TILE["COLUMNS"], TILE["DEPTH"]
+    if not len(y := x.new_empty(len(x), len(values))):
+        return y
+    (own, own_scales), rows, columns, depth = _rounded(x, gains), TILE["ROWS"], TILE["COLUMNS"], TILE["DEPTH"]
     multiply_tiles[-(-len(x) // rows), -(-len(values) // columns)](
         TensorDescriptor.from_tensor(own, [rows, depth]), TensorDescriptor.from_tensor(values, [columns, depth]),
         own_scales, scales, thin.contiguous(), wide.contiguous(), y, *y.shape, x.shape[1], thin.shape[1], **TILE,
