@@ -3,9 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
-
-Item = TypeVar("Item")
+from typing import NamedTuple
 
 
 class Step(NamedTuple):
@@ -47,7 +45,7 @@ class Callbacks:
 QUIET = Callbacks()
 
 
-def track(items: Sequence[Item], stage: str, callbacks: Callbacks) -> Iterator[Item]:
+def track[Item](items: Sequence[Item], stage: str, callbacks: Callbacks) -> Iterator[Item]:
     for done, item in enumerate(items):
         callbacks.on_progress(stage, done, len(items))
         yield item

@@ -4,14 +4,12 @@ import inspect
 import re
 import types
 from collections.abc import Callable, Collection
-from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from cyclopts import Group, Parameter
 from pydantic import ByteSize
 
 from homespun.settings import DataSettings, HubSettings, ModelSettings, Settings, flag
-
-Command = TypeVar("Command", bound=Callable[..., None])
 
 MAIN = Group("Options", sort_key=0)
 _GROUPS: dict[type[Settings], Group] = {
@@ -21,7 +19,9 @@ _GROUPS: dict[type[Settings], Group] = {
 }
 
 
-def with_flags(settings: type[Settings], but: Collection[str] = ()) -> Callable[[Command], Command]:
+def with_flags[Command: Callable[..., None]](
+    settings: type[Settings], but: Collection[str] = ()
+) -> Callable[[Command], Command]:
     """The command's `**flags` gets those that were given. The settings check them."""
 
     def decorate(command: Command) -> Command:

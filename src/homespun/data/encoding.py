@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,8 +17,6 @@ from homespun.text.template import ChatTemplate
 
 DEFAULT_LENGTH, DEFAULT_WINDOW = 2048, 512
 CHARACTERS_AT_ONCE = 2**21
-
-Kind = TypeVar("Kind", bound=Sample)
 
 
 class Encoder:
@@ -145,7 +143,7 @@ def _size(sample: Sample) -> int:
     return len(sample[0]) + 100
 
 
-def _batches(samples: Iterable[Kind]) -> Iterator[list[Kind]]:
+def _batches[Kind: Sample](samples: Iterable[Kind]) -> Iterator[list[Kind]]:
     batch, size = [], 0
     for sample in samples:
         batch.append(sample)

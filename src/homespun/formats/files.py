@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pydantic
 import safetensors
@@ -14,8 +14,6 @@ from torch import Tensor
 
 from homespun.errors import HomespunError, ModelError, RunError
 from homespun.limits import read_whole
-
-Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 
 
 def read_json(path: Path, error: type[HomespunError] = ModelError) -> dict[str, Any]:
@@ -35,7 +33,9 @@ def read_text(path: Path, error: type[HomespunError] = ModelError) -> str:
         raise error(f"Cannot read {path}: {getattr(cause, 'strerror', None) or cause}.") from cause
 
 
-def parse(schema: type[Schema], content: Any, origin: object, error: type[HomespunError] = ModelError) -> Schema:
+def parse[Schema: pydantic.BaseModel](
+    schema: type[Schema], content: Any, origin: object, error: type[HomespunError] = ModelError
+) -> Schema:
     try:
         return schema.model_validate(content)
     except pydantic.ValidationError as cause:

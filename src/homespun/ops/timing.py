@@ -2,14 +2,12 @@
 
 import time
 from collections.abc import Callable, Mapping
-from typing import TypeVar
 
-Way = TypeVar("Way")
 WORTHWHILE = 1.25  # the least gain that pays for converting to and fro
 ROUNDS = 12
 
 
-def fastest(
+def fastest[Way](
     ways: Mapping[str, Way], work: Callable[[Way], object], wait: Callable[[], None] = lambda: None
 ) -> dict[str, float]:
     """Each one's best time. They take turns, so that a busy moment does not fall on one alone."""

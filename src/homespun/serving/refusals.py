@@ -2,7 +2,7 @@
 
 import logging
 import re
-from typing import Any, TypeVar
+from typing import Any
 
 import pydantic
 from fastapi import Request
@@ -15,8 +15,6 @@ from homespun.errors import HomespunError, ModelError, TooLongError
 LARGEST_BODY = 4 * 2**20
 MOST_TOKENS = 2**16  # new ones, in one answer
 MOST_ANSWERS = 64  # to one request
-
-Body = TypeVar("Body", bound=pydantic.BaseModel)
 
 
 class RefusalError(Exception):
@@ -52,7 +50,7 @@ class RefusalError(Exception):
         return JSONResponse({"detail": {"msg": str(self), "type": code}}, self.status, headers)
 
 
-async def read_body(request: Request, shape: type[Body]) -> Body:
+async def read_body[Body: pydantic.BaseModel](request: Request, shape: type[Body]) -> Body:
     """As JSON, whatever the request calls it. No body counts as an empty object."""
     body = bytearray()
     try:

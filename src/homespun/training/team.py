@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -26,7 +26,6 @@ from homespun.model.network import Network
 from homespun.processes import Crew, loopback_only
 from homespun.settings import TrainSettings
 
-Result = TypeVar("Result")
 ADDED_AT_ONCE = 2**24  # entries of small gradients that go in one message
 
 
@@ -41,7 +40,7 @@ class Team:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def share(self, make: Callable[[], Result]) -> Result:
+    def share[Result](self, make: Callable[[], Result]) -> Result:
         """The leader makes it, and all get it."""
         box = [make() if self.leads else None]
         if self.size > 1:
@@ -113,7 +112,7 @@ def count_processes(settings: TrainSettings) -> tuple[int, int]:
     return size, int(os.environ["LOCAL_WORLD_SIZE"])
 
 
-def in_a_team(job: Callable[[TrainSettings, Team], Result], follow: Job, settings: TrainSettings) -> Result:
+def in_a_team[Result](job: Callable[[TrainSettings, Team], Result], follow: Job, settings: TrainSettings) -> Result:
     """Runs `job` here, with the others that torchrun started or with new ones, which run `follow`."""
     size, neighbours = count_processes(settings)
     if size == 1 and not settings.fsdp:
@@ -133,7 +132,7 @@ def in_a_team(job: Callable[[TrainSettings, Team], Result], follow: Job, setting
         try:
             if crew or not dist.is_initialized():
                 group.join(find_device(name), rank, size, crew.meeting if crew else None)
-                stack.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
+                stack.callback(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
             return _to_the_end(job, settings, name, Team(rank, size, neighbours))
         except RuntimeError as error:
             if size == 1 or not (cause := crew.loss() if crew else _lost_touch(error)):
@@ -151,7 +150,7 @@ class _Follower:
         _to_the_end(job, settings, self._name, self._team)
 
 
-def _to_the_end(
+def _to_the_end[Result](
     job: Callable[[TrainSettings, Team], Result], settings: TrainSettings, device: str, team: Team
 ) -> Result:
     result = job(TrainSettings.of(settings, {"device": device}), team)

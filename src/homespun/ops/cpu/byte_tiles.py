@@ -15,7 +15,7 @@ That is exact, because `quantize` keeps both sides within LANE_NORM and PAIR_SUM
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -55,7 +55,7 @@ PAIR_SUM = 128.0  # the most that two neighbouring activations' sizes may add up
 
 # Where to start, the bytes from one prefetch of a stream to its next, and those between streams. There is one
 # prefetch to each group, since bursts of them slow memory down.
-Prefetching: TypeAlias = tuple[Pointer, int, int]
+type Prefetching = tuple[Pointer, int, int]
 
 OUTPUTS = REGISTER_BITS // 32  # in one register
 VECTORS = PANEL // OUTPUTS

@@ -96,7 +96,7 @@ def kernel(function: Callable[..., None]) -> Callable[..., None]:
     return launch
 
 
-def in_turn(action: Callable[[], None]) -> None:
+def in_turn(action: Callable[[], object]) -> None:
     """Does it now or, in a recording, whenever the tape comes to this point."""
     if tape := _recording.get():
         tape.end_stretch()

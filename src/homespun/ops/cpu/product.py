@@ -3,7 +3,7 @@
 A kind of matrix has `values` of [slabs, panels, runs, groups, PANEL, 4] bytes, and says how to multiply a tile.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +14,9 @@ from homespun.ops.cpu.processor import LANES, PANEL, ROWS
 from homespun.ops.cpu.simd import Pointer, at, int_pointer, prefetch, stack_room
 from homespun.ops.cpu.tiles import Tile, add_tile, repeat, store_tile
 
-Matrix: TypeAlias = Any
-Rows: TypeAlias = Any  # quantised for that kind of matrix; they have `starts` and `jobs` as `Quantized` does
-Place: TypeAlias = tuple[int, int, int]  # slab, tile of rows, panel
+type Matrix = Any
+type Rows = Any  # quantised for that kind of matrix; they have `starts` and `jobs` as `Quantized` does
+type Place = tuple[int, int, int]  # slab, tile of rows, panel
 
 FEW_TILES = 3  # with no more, memory sets the pace
 STRIP_BYTES = 150_000  # of weights that stay in the level 2 cache while the activations pass by

@@ -6,7 +6,7 @@ reference counts in their loops. A number used in place of a vector fills every 
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -17,8 +17,8 @@ from homespun.ops.cpu.jit import inline, instruction
 from homespun.ops.cpu.processor import LANES
 
 # These exist only in compiled code.
-Floats: TypeAlias = Any
-Pointer: TypeAlias = Any
+type Floats = Any
+type Pointer = Any
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 HALVES = ir.VectorType(ir.HalfType(), LANES)

@@ -1,6 +1,6 @@
 """Float matrix products inside kernels, built on a tile of ROWS x 16 sums that stays in registers."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -25,7 +25,7 @@ from homespun.ops.cpu.simd import (
     write,
 )
 
-Tile: TypeAlias = Any
+type Tile = Any
 tile = Registers("tile", ir.ArrayType(FLOATS, ROWS))
 
 
