@@ -131,11 +131,13 @@ def answer(model, **options):
 MODEL_FILES = ["config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"]
 
 
-@pytest.mark.parametrize("name", [*MODEL_FILES, "model.safetensors", "model.bin", "model.safetensors.index.json"])
+@pytest.mark.parametrize(
+    "name", [*MODEL_FILES, "model.safetensors", "model.bin", "old.bin", "model.safetensors.index.json"]
+)
 def test_a_model(name, llama, tmp_path):
     folder = shutil.copytree(llama, tmp_path / "model")
-    if name == "model.bin":
-        torch.save(tiny.weights(folder), folder / name)
+    if name.endswith(".bin"):
+        torch.save(tiny.weights(folder), folder / name, _use_new_zipfile_serialization=name != "old.bin")
         (folder / "model.safetensors").unlink()
     elif "index" in name:
         (folder / name).write_text(json.dumps({"weight_map": {"all": "part.safetensors"}}))

@@ -17,6 +17,7 @@ from tiny import assert_same_logits, reference
 
 import homespun
 from homespun import ModelError, SettingsError
+from homespun.formats.pickles import load_tensors
 
 
 @pytest.fixture
@@ -74,9 +75,28 @@ def test_a_download_that_was_cut_short(copy):
         homespun.load(copy)
 
 
-def test_code_in_a_weight_file_is_not_run(copy, tmp_path):
+def test_weights_from_before_pytorch_wrote_zips(llama, copy):
+    tensors = tiny.weights(copy)
     (copy / "model.safetensors").unlink()
-    torch.save({"weight": tiny.Trap(tmp_path / "sprung")}, copy / "pytorch_model.bin")
+    torch.save(tensors, copy / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    assert_same_logits(copy, llama, tolerance=0)
+
+    whole = torch.arange(12.0).view(3, 4)
+    odd = {"turned": whole.T, "part": whole[1:, 2], "empty": torch.ones(0, 2), "learned": torch.nn.Parameter(whole)}
+    odd |= {str(kind): whole[0, :3].to(kind) for kind in (torch.bool, torch.bfloat16, torch.int32, torch.half)}
+    torch.save(odd, copy / "odd.bin", _use_new_zipfile_serialization=False)
+    torch.testing.assert_close(load_tensors(copy / "odd.bin"), odd, rtol=0, atol=0)
+
+    os.truncate(copy / "pytorch_model.bin", 50_000)
+    with pytest.raises(ModelError, match="ends too early"):
+        homespun.load(copy)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_code_in_a_weight_file_is_not_run(zipped, copy, tmp_path):
+    (copy / "model.safetensors").unlink()
+    trap = {"weight": tiny.Trap(tmp_path / "sprung")}
+    torch.save(trap, copy / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
     with pytest.raises(ModelError, match="never run"):
         homespun.load(copy)
     assert not (tmp_path / "sprung").exists()

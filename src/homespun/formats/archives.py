@@ -2,21 +2,18 @@
 
 import io
 import lzma
-import pickle
 import shutil
 import tokenize
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
 
 # What these libraries raise for a damaged file.
 DAMAGE = (
     *(OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, RuntimeError, AssertionError),
-    *(zipfile.BadZipFile, lzma.LZMAError, zlib.error, tokenize.TokenError, SyntaxError),
+    *(zipfile.BadZipFile, lzma.LZMAError, zlib.error, tokenize.TokenError, SyntaxError, OverflowError),
 )
 _PIECE = 4096  # zipfile unpacks LZMA a whole piece at a time, however large that comes out
 
@@ -25,10 +22,10 @@ def reason_for(error: BaseException) -> str:
     return getattr(error, "strerror", None) or str(error).split(". ")[0].strip() or "it ends too early"
 
 
-def open_zip(file: Path | io.BytesIO, allowance: int = 2**20) -> zipfile.ZipFile:
+def open_zip(file: Path, allowance: int = 2**20) -> zipfile.ZipFile:
     """Weights hardly compress, so beyond `allowance` bytes it may not expand far."""
     archive = zipfile.ZipFile(file)
-    members, size = archive.infolist(), file.stat().st_size if isinstance(file, Path) else file.getbuffer().nbytes
+    members, size = archive.infolist(), file.stat().st_size
     if sum(member.file_size for member in members) > allowance + 20 * size:
         archive.close()
         raise ValueError("it expands further than weights ever do")
@@ -52,14 +49,3 @@ def read_array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
         shutil.copyfileobj(member, content := io.BytesIO(), _PIECE)
     content.seek(0)
     return np.lib.format.read_array(content, allow_pickle=False)
-
-
-def load_tensors(file: Path | io.BytesIO, mmap: bool = False) -> Any:
-    if zipfile.is_zipfile(file):
-        open_zip(file).close()
-    if isinstance(file, io.BytesIO):
-        file.seek(0)
-    try:
-        return torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
-    except pickle.UnpicklingError:
-        raise ValueError("it is damaged or holds more than tensors, and code in a file is never run") from None

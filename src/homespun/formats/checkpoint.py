@@ -1,7 +1,6 @@
 """A model's weight files, read one tensor at a time: safetensors or PyTorch's .bin, sharded or not."""
 
 import re
-import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,8 +9,9 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from homespun.errors import ModelError
-from homespun.formats.archives import DAMAGE, load_tensors, reason_for
+from homespun.formats.archives import DAMAGE, reason_for
 from homespun.formats.files import parse, read_json, write_json, write_tensors
+from homespun.formats.pickles import load_tensors
 
 SHARD_BYTES = 2**31
 # GPTQ's tools give their one file any name, so a lone file is taken unless it is plainly a shard or something else.
@@ -39,25 +39,22 @@ class _SafetensorsFile:
 class _PickleFile:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._mapped = zipfile.is_zipfile(path)  # files from before PyTorch 1.6 can only be read whole
         self._open()
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
 
     def _open(self) -> None:
-        self._tensors = load_tensors(self._path, self._mapped)
+        self._tensors = load_tensors(self._path)
         if not isinstance(self._tensors, dict) or not all(isinstance(item, Tensor) for item in self._tensors.values()):
             raise ValueError("it is not a table of tensors")
         self._touched = 0
 
     def read(self, name: str) -> Tensor:
-        if not self._mapped:
-            return self._tensors[name]
         return self.mapped(name).clone()
 
     def mapped(self, name: str) -> Tensor:
         tensor = self._tensors[name]
         self._touched += tensor.nbytes
-        if self._mapped and self._touched > REMAP_BYTES:
+        if self._touched > REMAP_BYTES:
             self._open()
         return tensor
 

@@ -1,7 +1,6 @@
 """Soft prompts as KoboldAI and mkultra keep them. Some are pickles, of which only tensors are ever built."""
 
 import base64
-import collections
 import io
 import json
 import pickle
@@ -18,8 +17,9 @@ from torch import Tensor
 
 from homespun.errors import ModelError
 from homespun.formats.adapter import Adapter
-from homespun.formats.archives import DAMAGE, array_header, load_tensors, open_zip, read_array, reason_for
+from homespun.formats.archives import DAMAGE, array_header, open_zip, read_array, reason_for
 from homespun.formats.files import replacing, write_json
+from homespun.formats.pickles import load_tensors, unpickle_tensor
 from homespun.limits import read_whole
 
 MOST_ROWS, MOST_WIDTH = 2047, 2**15  # KoboldAI refuses more rows
@@ -34,7 +34,7 @@ def read_soft_prompt(path: Path) -> Adapter:
         _check_shape(tuple(tensor.shape))
         if not (tensor.is_floating_point() and tensor.isfinite().all()):
             raise ValueError("its values are not all finite floats")
-    except (*DAMAGE, pickle.UnpicklingError) as error:
+    except DAMAGE as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else reason_for(error)
         raise ModelError(f"Cannot read {path} as a soft prompt: {reason}.") from error
     # mkultra's rows go in where embedded tokens do, and KoboldAI's stand for rows of the table.
@@ -86,22 +86,8 @@ def _read_zipped_array(path: Path) -> Tensor:
     return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if kind == "|V2" else torch.from_numpy(array)
 
 
-class _TensorUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        match f"{module}.{name}":
-            case "torch._utils._rebuild_tensor_v2":
-                return lambda storage, *view: (
-                    torch.empty(0, dtype=storage.dtype).set_(storage).as_strided(view[1], view[2], view[0])
-                )
-            case "torch.storage._load_from_bytes":  # the real one would run whatever its bytes say
-                return lambda content: load_tensors(io.BytesIO(content))
-            case "collections.OrderedDict":
-                return collections.OrderedDict
-        raise pickle.UnpicklingError("it holds more than tensors, and code in a file is never run")
-
-
 def _read_mkultra(path: Path) -> Tensor:
-    return _TensorUnpickler(io.BytesIO(base64.b64decode(json.loads(read_whole(path))["tensor"]))).load()
+    return unpickle_tensor(base64.b64decode(json.loads(read_whole(path))["tensor"]))
 
 
 _READERS: dict[str, Callable[[Path], Tensor]] = {

@@ -109,7 +109,7 @@ class Tape:
     """Kernel calls that were recorded and not run. To give them new input, change their arrays in place."""
 
     def __init__(self) -> None:
-        self.steps: list[Callable[[], None]] = []
+        self.steps: list[Callable[[], object]] = []
         self._calls: list[np.ndarray] = []
         self._arguments: list[Any] = []  # the calls point into these
 
