@@ -13,7 +13,7 @@ from homespun.ops.layers import Move, Weight
 
 ROTATED = tl.constexpr(64)  # channels that are mixed with one another
 THIN = tl.constexpr(16)  # a thin factor has a multiple of so many columns
-ROUNDING = {"ROWS": 2, "CHANNELS": 2048, "num_warps": 4}
+ROUNDING = {"GROUPS": 64, "num_warps": 4}
 TILE = {"ROWS": 128, "COLUMNS": 128, "DEPTH": 128, "num_warps": 4, "num_stages": 3}
 
 
@@ -22,32 +22,38 @@ def fits(*sizes: int) -> bool:
 
 
 @triton.jit
-def _rotated(rows: tl.tensor, gains: tl.tensor, channels: tl.tensor, is_row: tl.tensor, width: int) -> tl.tensor:
-    """Hadamard's entry is negative where its row and column share an odd number of bits."""
-    bits = tl.arange(0, ROTATED)[:, None] & tl.arange(0, ROTATED)[None, :]
-    bits ^= bits >> 3
-    hadamard = tl.where((bits ^ bits >> 1 ^ bits >> 2) & 1 == 1, -0.125, 0.125)
-    x = tl.load(rows + channels, is_row & (channels < width), 0.0) * tl.load(gains + channels, channels < width, 0.0)
-    return tl.reshape(tl.dot(tl.reshape(x, (x.numel // ROTATED, ROTATED)), hadamard), x.shape)
+def _rotated(row: tl.tensor, gains: tl.tensor, channels: tl.tensor, width: int, hadamard: tl.tensor) -> tl.tensor:
+    x = tl.load(row + channels, channels < width, 0.0) * tl.load(gains + channels, channels < width, 0.0)
+    return tl.dot(x.to(hadamard.dtype), hadamard)
 
 
 @triton.jit
 def round_rows(
-    x: tl.tensor, gains: tl.tensor, count: int, width: int, values: tl.tensor, scales: tl.tensor, ROWS: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    x: tl.tensor, gains: tl.tensor, width: int, values: tl.tensor, scales: tl.tensor, GROUPS: tl.constexpr,
+    NARROW: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A row may not fit in registers, so it is rotated twice: to find its scale, and to round it."""
-    rows, channels = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, CHANNELS)[None, :]
-    starts, is_row, peaks = rows.to(tl.int64) * width, rows < count, tl.full((ROWS, CHANNELS), 1e-30, tl.float32)
-    for left in range(0, width, CHANNELS):
-        peaks = tl.maximum(peaks, tl.abs(_rotated(x + starts, gains, left + channels, is_row, width)))
-    peak = tl.max(peaks, 1, keep_dims=True)
-    tl.store(scales + rows, peak / 127, is_row)
-    for left in range(0, width, CHANNELS):
-        # Beside so large a number, the nearest whole one is left in the lowest bits.
-        shifted = _rotated(x + starts, gains, left + channels, is_row, width) * (127 / peak) + 12582912.0
-        whole = shifted.to(tl.int32, bitcast=True).to(tl.int8)
-        tl.store(values + starts + left + channels, whole, is_row & (left + channels < width))
+    """A row may not fit in registers, so all but its last stretch is rotated twice: for the scale, and to round it."""
+    bits = tl.arange(0, ROTATED)[:, None] & tl.arange(0, ROTATED)[None, :]
+    bits ^= bits >> 3  # Hadamard's entry is negative where its row and column share an odd number of bits
+    hadamard = tl.where((bits ^ bits >> 1 ^ bits >> 2) & 1 == 1, -0.125, 0.125).to(NARROW)
+    channels = tl.arange(0, GROUPS)[:, None] * ROTATED + tl.arange(0, ROTATED)[None, :]
+    start, last = tl.program_id(0).to(tl.int64) * width, (width - 1) // channels.numel * channels.numel
+    kept = _rotated(x + start, gains, last + channels, width, hadamard)
+    peaks = tl.max(tl.abs(kept), 1)
+    for left in range(0, last, channels.numel):
+        peaks = tl.maximum(peaks, tl.max(tl.abs(_rotated(x + start, gains, left + channels, width, hadamard)), 1))
+    peak = tl.maximum(tl.max(peaks), 1e-30)
+    tl.store(scales + tl.program_id(0), peak / 127)
+    tl.store(values + start + last + channels, _nearest(kept * (127 / peak)), last + channels < width)
+    for left in range(0, last, channels.numel):
+        rotated = _rotated(x + start, gains, left + channels, width, hadamard)
+        tl.store(values + start + left + channels, _nearest(rotated * (127 / peak)))
+
+
+@triton.jit
+def _nearest(x: tl.tensor) -> tl.tensor:
+    """Beside so large a number, the nearest whole one is left in the lowest bits."""
+    return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit
@@ -71,7 +77,8 @@ def multiply_tiles(
 
 def _rounded(x: Tensor, gains: Tensor) -> tuple[Tensor, Tensor]:
     values, scales = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
-    round_rows[(-(-len(x) // ROUNDING["ROWS"]),)](x.contiguous(), gains, *x.shape, values, scales, **ROUNDING)
+    narrow = tl.bfloat16 if x.is_cuda and x.dtype == torch.bfloat16 else tl.float32  # the interpreter has no bf16
+    round_rows[(len(x),)](x.contiguous(), gains, x.shape[1], values, scales, NARROW=narrow, **ROUNDING)
     return values, scales
 
 

@@ -29,12 +29,24 @@ def _norm_heads(qkv: Tensor, counts: tuple[int, int, int], *norms: Norm) -> Tens
     return _REFERENCE.norm_heads(qkv.float(), Attention(*counts, scale=1.0), *norms).to(qkv.dtype)
 
 
+def _for_any_rows(compiled: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Only the number of rows may vary. With `dynamic=True` each float would become a tensor, and take CPU code."""
+
+    def call(*arguments: Any) -> Tensor:
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                torch._dynamo.maybe_mark_dynamic(argument, 0)
+        return compiled(*arguments)
+
+    return call
+
+
 class GpuOps(PortableOps):
     def __init__(self, **compiling: Any) -> None:
         """`compiling` goes to torch.compile. A shape is passed without its scale, which may differ by layer."""
 
-        def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-            return torch.compile(function, dynamic=True, **compiling)
+        def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+            return _for_any_rows(torch.compile(function, dynamic=False, **compiling))
 
         self._project, self._project_keeping_input = compiled(project), compiled(project_keeping_input)
         self._norm, self._norm_heads = compiled(_norm), compiled(_norm_heads)
