@@ -140,8 +140,8 @@ class Reader:
         def theirs(name: str, mapped: bool = False) -> Tensor:
             return checkpoint.read(name, mapped).T if transposed else checkpoint.read(name, mapped)
 
-        def read() -> Tensor:
-            ours = [part.to_ours(theirs(name)) for name, part in stored.items()]
+        def read(place: torch.device | None = None) -> Tensor:
+            ours = [part.to_ours(theirs(name, mapped=bool(place)).to(place)) for name, part in stored.items()]
             return torch.cat(ours) if len(ours) > 1 else ours[0]
 
         def read_part(outputs: Tensor, columns: slice) -> Tensor:
@@ -155,7 +155,7 @@ class Reader:
             return Coded.joined([checkpoint.read_coded(name).reordered(part.order) for name, part in stored.items()])
 
         is_coded = all(map(checkpoint.is_coded, stored))
-        return StreamedWeight((parts[-1].stop, inputs), read, coded if is_coded else None, read_part)
+        return StreamedWeight((parts[-1].stop, inputs), read, coded if is_coded else None, read_part, read)
 
     def finish(self) -> None:
         if self.unread:

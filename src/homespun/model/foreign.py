@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -91,11 +91,6 @@ class ForeignNetwork(Network):
     @property
     def tables(self) -> tuple[TokenTable, TokenTable]:
         return self.embedding, self.head
-
-    def train(self, mode: bool = True) -> Self:
-        """As in our own decoder, only LoRA has dropout."""
-        self.hooks.train(mode)
-        return self
 
     def sites(self) -> list[Site]:
         matrices = {name: _matrix(module) for name, module in self._linears.items()}

@@ -4,7 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from homespun.formats.landmarks import Landmarks
 from homespun.model.batch import Batch
 from homespun.model.devices import Device
 from homespun.model.naming import Part
-from homespun.ops.layers import TokenTable
+from homespun.ops.layers import LowRank, TokenTable
 from homespun.ops.layout import GROUP, Layout, Segment
 
 UNLIMITED = 2**20  # the context length of a model that has no limit of its own
@@ -134,6 +134,13 @@ class Network(nn.Module, ABC):
         soft = ids < 0
         rows = nn.functional.embedding((ids[soft] + len(self.soft_prompt)).to(x.device), self.soft_prompt)
         return x.index_put((soft,), rows)
+
+    def train(self, mode: bool = True) -> Self:
+        """Only LoRA has dropout, also where Transformers runs the model."""
+        for module in self.modules():
+            if isinstance(module, LowRank) and module.dropout:
+                module.training = mode
+        return self
 
     def free_memory(self) -> int:
         """For a cache."""

@@ -17,14 +17,19 @@ class StreamedWeight(PiecewiseWeight):
     def __init__(
         self, shape: tuple[int, int], read: Callable[[], Tensor], coded: Callable[[], Coded | None] | None = None,
         read_part: Callable[[Tensor, slice], Tensor] | None = None,
+        read_to: Callable[[torch.device], Tensor] | None = None,
     ) -> None:  # fmt: skip
         """`coded` gives a quantised matrix in the few bits that it has. `read_part` reads no more than it must."""
         super().__init__(shape)
-        self.read, self.coded, self._read_part = read, coded, read_part
+        self.read, self.coded, self._read_part, self._read_to = read, coded, read_part, read_to
         self.place = torch.device("cpu")  # where it is widened
 
     def redirect(self, read: Callable[[], Tensor], coded: Callable[[], Coded | None] | None = None) -> None:
-        self.read, self.coded, self._read_part = read, coded, None
+        self.read, self.coded, self._read_part, self._read_to = read, coded, None, None
+
+    def placed(self) -> Tensor:
+        """The matrix on its device. An accelerator takes it from the file with no copy in main memory."""
+        return self._read_to(self.place) if self._read_to and self.place.type != "cpu" else self.read().to(self.place)
 
     def part(self, outputs: Tensor, inputs: slice) -> "StreamedWeight":
         def read() -> Tensor:
@@ -42,7 +47,7 @@ class StreamedWeight(PiecewiseWeight):
             del coded
             yield from weight.pieces()
             return
-        matrix = self.read().to(self.place)
+        matrix = self.placed()
         widened = torch.empty(min(self.ROWS_AT_ONCE, self.shape[0]), self.shape[1], device=matrix.device)
         for piece in matrix.split(len(widened)):
             yield widened[: len(piece)].copy_(piece)

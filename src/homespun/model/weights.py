@@ -137,9 +137,9 @@ class Weights:
             return
         if precision == "int8":
             calibration = self.arithmetic.calibrations[name]
-            holder.weight = ready(name) or self.device.int8(source.read(), calibration, backward, name == "head")
+            holder.weight = ready(name) or self.device.int8(source.placed(), calibration, backward, name == "head")
         else:
-            holder.weight = self.device.floats(source.read(), precision)
+            holder.weight = self.device.floats(source.placed(), precision)
         holder.weight.master = source.master
         self.shelf.put(*_site_of(name), holder.weight)
 
