@@ -2,15 +2,18 @@
 
 python -m benchmarks.gpu [checks] [1B] [8B]
 
-Weights are random, and take 19 GB of the temporary folder. Each part has a process of its own, and none starts after
-8 minutes. Without a GPU, `tiny` tries out the script itself.
+Weights are random, and take 23 GB of the temporary folder. Each part has a process of its own, and all end within
+8 minutes. What is not timed comes first, side by side: the checks, and a rehearsal on two layers that fills the
+compiler's cache. Without a GPU, `tiny` tries out the script itself.
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -20,6 +23,7 @@ import safetensors.torch
 import torch
 
 import homespun
+from homespun.machine import peak_memory_mb
 
 SECONDS, STEPS = 470, 6
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -39,13 +43,14 @@ CHECKS = {  # options, and the least cosine of the first gradient with the CPU's
 MOST_LOSS_GAP = 0.01
 
 
-def write_model(folder, name):
+def write_model(folder, name, layers=None):
     import tokenizers
     import transformers
 
     config = transformers.LlamaConfig(
         **dict(zip(KEYS.split(), SHAPES[name], strict=True)), max_position_embeddings=8192
     )
+    config.num_hidden_layers = layers or config.num_hidden_layers
     torch.manual_seed(0)
     with torch.device(DEVICE):
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
@@ -97,7 +102,7 @@ def check_generation(model):
 
 
 def peak_mb():
-    return torch.cuda.max_memory_allocated() / 2**20 if DEVICE == "cuda" else homespun.machine.peak_memory_mb()
+    return torch.cuda.max_memory_allocated() / 2**20 if DEVICE == "cuda" else peak_memory_mb()
 
 
 def now():
@@ -137,7 +142,7 @@ def decode(model, bits):
     """The limit is the rate at which the device sums a large tensor, over the bytes that one token needs."""
     loaded, prompt = homespun.load(model, bits=bits), rows(1, 128)[0]["input_ids"]
     spec, times = loaded.module.decoder.spec, []
-    for count in 8, 8, 136:
+    for count in 136, 8, 136:
         homespun.generate(loaded, prompt, max_tokens=count, ignore_end=True, speculate=False)
         times.append(now())
     rate = 128 / np.diff(times, 2).item()
@@ -149,43 +154,67 @@ def decode(model, bits):
     return {"tokens_per_second": rate, "share_of_limit": rate * needed / bandwidth, "limit_gb_s": bandwidth / 1e9}
 
 
-def main(*names):
-    deadline, failures = time.monotonic() + SECONDS, []
+def races(name):
+    """Each is a label, a function, and its arguments after the model."""
+    length = 64 if name == "tiny" else 2048
+    yield from [("LoRA", ours, length), ("PEFT", peer, length, False), ("PEFT, compiled", peer, length, True)]
+    yield "one stream", decode, 16
+    if name != "8B":  # rounding it would take a minute
+        yield "one stream in NF4", decode, 4
 
-    def part(label, function, *arguments):
+
+class Parts:
+    def __init__(self):
+        self.deadline, self.failures = time.monotonic() + SECONDS, []
+
+    def run(self, label, function, *arguments, crowded=False, shown=True):
         command = [sys.executable, "-m", "benchmarks.gpu", "--part", function.__name__, json.dumps(arguments)]
+        few = dict.fromkeys(["OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"] * crowded, "1")
         started = time.monotonic()
         try:
-            done = subprocess.run(command, stdout=subprocess.PIPE, timeout=max(0, deadline - started), check=True)
+            left = max(0, self.deadline - started)
+            done = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | few, timeout=left, check=True)
             result = json.loads(done.stdout.splitlines()[-1]) or {}
         except subprocess.SubprocessError as error:
-            result = {"passed": False, "error": type(error).__name__}
-        shown = {key: float(f"{value:.5g}") if isinstance(value, float) else value for key, value in result.items()}
-        print(f"{label} ({time.monotonic() - started:.0f} s): {shown}", flush=True)
-        failures.extend([label] * (not result.get("passed", True)))
+            result, shown = {"passed": False, "error": type(error).__name__}, True
+        rounded = {key: float(f"{value:.5g}") if isinstance(value, float) else value for key, value in result.items()}
+        print(f"{label} ({time.monotonic() - started:.0f} s)" + f": {rounded}" * (shown and bool(result)), flush=True)
+        self.failures += [label] * (not result.get("passed", True))
         return result
 
-    print(torch.cuda.get_device_name() if DEVICE == "cuda" else "No GPU", "with torch", torch.__version__)
-    for name in names or ("checks", "8B", "1B"):
-        with tempfile.TemporaryDirectory() as model:
-            part(f"{name}: writing", write_model, model, name)
-            if name in ("checks", "tiny"):
-                part("generation", check_generation, model)
-                for case in CHECKS:
-                    part(case, check, model, case)
-            if name == "checks":
-                continue
-            length = 64 if name == "tiny" else 2048
-            own = part(f"{name}: LoRA", ours, model, length)
-            part(f"{name}: one stream", decode, model, 16)
-            for compiled in False, True:
-                other = part(f"{name}: PEFT{', compiled' * compiled}", peer, model, length, compiled)
-                if "peak_mb" in own.keys() & other.keys():
-                    speed, memory = (own[key] / other[key] for key in ("tokens_per_second", "peak_mb"))
-                    print(f"  {speed:.2f} times its speed, in {memory:.0%} of its memory")
-            if name != "8B":  # rounding it would take a minute
-                part(f"{name}: one stream in NF4", decode, model, 4)
-    sys.exit(f"Failed: {', '.join(failures)}" if failures else 0)
+
+def prepare(parts, names, folder):
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+
+        def start(*part, after=None, **options):
+            return pool.submit(lambda: (after and after.result(), parts.run(*part, crowded=True, **options)))
+
+        written = {name: start(f"{name}: writing", write_model, f"{folder}/{name}", name) for name in names}
+        raced = {name: f"{folder}/short {name}" for name in names if name != "checks"}
+        short = {name: start(f"{name}: writing two layers", write_model, raced[name], name, 2) for name in raced}
+        for name in {"checks", "tiny"} & set(names):
+            start("generation", check_generation, f"{folder}/{name}", after=written[name])
+            for case in CHECKS:
+                start(case, check, f"{folder}/{name}", case, after=written[name])
+        for name, model in raced.items():
+            for label, function, *arguments in races(name):
+                if label != "PEFT":
+                    start(f"{name}: rehearsing {label}", function, model, *arguments, after=short[name], shown=False)
+    return list(raced)
+
+
+def main(*names):
+    parts = Parts()
+    print(torch.cuda.get_device_name() if DEVICE == "cuda" else "No GPU", "with torch", torch.__version__, flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for name in prepare(parts, names or ("checks", "8B", "1B"), folder):
+            results = {}
+            for label, function, *arguments in races(name):
+                results[label] = result = parts.run(f"{name}: {label}", function, f"{folder}/{name}", *arguments)
+                if function is peer and "peak_mb" in result.keys() & results["LoRA"].keys():
+                    speed, memory = (results["LoRA"][key] / result[key] for key in ("tokens_per_second", "peak_mb"))
+                    print(f"  {speed:.2f} times its speed, in {memory:.0%} of its memory", flush=True)
+    sys.exit(f"Failed: {', '.join(parts.failures)}" if parts.failures else 0)
 
 
 if __name__ == "__main__":

@@ -104,7 +104,7 @@ def test_products_with_codes(bits):
         assert_near(own.backward((dy := torch.randn(3, 144)).to(DEVICE.place)), dy @ matrix, share)
 
 
-@pytest.mark.parametrize(("tokens", "width", "rank"), [(131, 192, 32), (3, 2112, 0), (0, 64, 16)])
+@pytest.mark.parametrize(("tokens", "width", "rank"), [(131, 192, 32), (3, 8256, 0), (0, 64, 16)])
 def test_int8_products_with_ragged_tiles(tokens, width, rank):
     hadamard = reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 6) / 8
     x, gains = torch.randn(tokens, width), torch.rand(width) + 0.5
