@@ -75,11 +75,13 @@ def test_a_download_that_was_cut_short(copy):
         homespun.load(copy)
 
 
-def test_weights_from_before_pytorch_wrote_zips(llama, copy):
+@pytest.mark.parametrize("name", ["llama", "phi"])
+def test_weights_from_before_pytorch_wrote_zips(name, model_of, tmp_path):
+    copy = shutil.copytree(model_of(name), tmp_path / "copy")
     tensors = tiny.weights(copy)
     (copy / "model.safetensors").unlink()
     torch.save(tensors, copy / "pytorch_model.bin", _use_new_zipfile_serialization=False)
-    assert_same_logits(copy, llama, tolerance=0)
+    assert_same_logits(copy, model_of(name), tolerance=0)
 
     whole = torch.arange(12.0).view(3, 4)
     odd = {"turned": whole.T, "part": whole[1:, 2], "empty": torch.ones(0, 2), "learned": torch.nn.Parameter(whole)}

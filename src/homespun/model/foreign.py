@@ -3,6 +3,7 @@
 import inspect
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from homespun.errors import ModelError, SettingsError
+from homespun.formats.checkpoint import Checkpoint, write_checkpoint
 from homespun.formats.files import replacing, write_json
 from homespun.model.batch import Batch
 from homespun.model.devices import Device
@@ -218,13 +220,13 @@ def _load(config: dict[str, Any], folder: Path, trust_remote_code: bool) -> Any:
         raise ModelError(
             f"{folder} has model_type {kind!r}, which Transformers {transformers.__version__} does not know."
         )
-    with _explained(folder):
+    with _as_torch_reads_it(folder) as readable, _explained(folder):
         if trust_remote_code:
             built = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True).from_dict(config)
         else:
             built = transformers.AutoConfig.for_model(**config)
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
+            readable,
             config=built,
             dtype=torch.float32,
             trust_remote_code=trust_remote_code,
@@ -237,6 +239,20 @@ def _load(config: dict[str, Any], folder: Path, trust_remote_code: bool) -> Any:
                 f"The weights in {folder} do not fit a causal {kind} model: {', '.join(names[:3])} {problem}."
             )
     return model
+
+
+@contextmanager
+def _as_torch_reads_it(folder: Path) -> Iterator[Path]:
+    """It refuses weights from before PyTorch 1.6, so those are copied as safetensors."""
+    if any(folder.glob("*.safetensors")) or all(map(zipfile.is_zipfile, folder.glob("pytorch_model*.bin"))):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as copy:
+        for path in [*folder.glob("*.py"), *folder.glob("*config.json")]:
+            shutil.copy(path, copy)
+        checkpoint = Checkpoint(folder)
+        write_checkpoint(Path(copy), ((name, checkpoint.read(name)) for name in checkpoint.shapes))
+        yield Path(copy)
 
 
 @contextmanager
