@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -216,3 +217,13 @@ def test_tensorboard_and_wandb(llama, pairs, out, heard, monkeypatch, tmp_path):
     [log] = out.glob("wandb/offline-run-*/*.wandb")
     assert b"gradient_norm" in log.read_bytes()
     assert {"Loading", "Tokenizing"} <= heard.stages
+
+
+def test_a_legacy_locale_changes_nothing(run, llama, tmp_path):
+    text = 'prompt,completion\n你好,"Zürich 🙂\nagain"\n'
+    (clean := tmp_path / "clean.csv").write_bytes(text.encode())
+    (saved := tmp_path / "saved.csv").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    legacy = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "homespun", "data", llama, saved]
+    shown = subprocess.run(command, env=legacy, capture_output=True, check=True).stdout.decode()
+    assert "🙂" in shown and shown.replace("saved", "clean") == run("data", llama, clean)
