@@ -227,3 +227,9 @@ def test_a_legacy_locale_changes_nothing(run, llama, tmp_path):
     command = [sys.executable, "-m", "homespun", "data", llama, saved]
     shown = subprocess.run(command, env=legacy, capture_output=True, check=True).stdout.decode()
     assert "🙂" in shown and shown.replace("saved", "clean") == run("data", llama, clean)
+
+
+def test_it_ends_quietly_where_triton_is_loaded():
+    pytest.importorskip("triton")
+    program = "import triton; from homespun.cli.commands import main; main(['--version'])"
+    assert not subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stderr

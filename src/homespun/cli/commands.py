@@ -198,7 +198,7 @@ def convert(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    atexit.register(gc.freeze)  # or Python spends half a second on torch's objects as it ends
+    atexit.register(_skip_last_collection)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a legacy locale cannot spell all that a model says
             stream.reconfigure(encoding="utf-8", errors="replace")
@@ -221,6 +221,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(1)
     except OSError as error:  # of a file that a library keeps, such as its cache
         _fail(f"Error: {error}")
+
+
+def _skip_last_collection() -> None:
+    """Python would spend half a second on torch's objects as it ends. Triton lists all that is left as leaks."""
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def _from_file(config: Path | None) -> dict[str, Any]:
