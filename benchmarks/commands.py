@@ -19,6 +19,7 @@ from benchmarks.serving import MODEL, running_server
 from homespun.ops.cpu.processor import NATIVE_BF16
 
 PROGRAM, QUESTION, ROUNDS = shutil.which("homespun", path=Path(sys.executable).parent), "Where is Lisbon?", 2
+SMALL = Path(__file__).parents[1] / "examples/pirate.jsonl"
 LOADING = f"""
 import sys, torch, transformers
 tokenizer = transformers.AutoTokenizer.from_pretrained("{MODEL}")
@@ -61,17 +62,18 @@ def seconds_to_first_step(data, out, **environment):
 
 
 def starting(corpora, folder):
-    small, dolly = Path(__file__).parents[1] / "examples/pirate.jsonl", corpora / "dolly/train.jsonl"
+    dolly = corpora / "dolly/train.jsonl"
     own = {"NUMBA_CACHE_DIR": str(folder / "kernels")}
     print(f"--help: {min(seconds_of(PROGRAM, '--help') for _ in range(3)):.2f} s")
-    for name, data in ("first ever, 50 rows", small), ("warm, 50 rows", small), ("warm, Dolly", dolly):
+    for name, data in ("first ever, 50 rows", SMALL), ("warm, 50 rows", SMALL), ("warm, Dolly", dolly):
         shutil.rmtree(folder / "run", ignore_errors=True)
         print(f"train, {name}: {seconds_to_first_step(data, folder / 'run', **own):.1f} s to the first step")
 
 
 def against_peers(corpora, folder):
     (text := folder / "text.txt").write_text((corpora / "wikitext2/test.txt").read_text("utf-8")[:60_000], "utf-8")
-    run, out = folder / "run", folder / "out"
+    run, out = folder / "finished", folder / "out"
+    seconds_of(PROGRAM, "train", MODEL, SMALL, "--out", run, "--steps", 1, "--samples", 0)
     cases = {
         "generate": ([MODEL, QUESTION, "--max-tokens", 128, "--ignore-end", "--no-speculate"], [QUESTION]),
         "eval": ([MODEL, text], [text]),
