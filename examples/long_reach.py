@@ -16,7 +16,7 @@ import transformers
 import homespun
 from homespun.cli.display import Display, show_training
 
-BLOCK, WINDOW, IGNORED = 63, 504, -100
+BLOCK, WINDOW = 63, 504
 NAMES = "Ada Bram Cleo Dov Edith Farid Greta Hugo Imre Juno Kofi Lena Milo Nadia Otto Priya Rafa Sven Tilda Yusuf"
 THINGS = (
     "locker code,ticket number,room number,account number,secret word,order number,gate code,serial number,"
@@ -53,15 +53,16 @@ class Exercises:
         return "".join(self.random.choices(alphabet, k=self.random.choice(lengths)))
 
     def filler(self, length):
-        """A stretch of the text, which is trained on too, or half the time a short one over and over, which is not."""
-        start = self.random.randrange(len(self.text) - WINDOW)
-        period = self.random.choice([WINDOW, self.random.randint(12, 60)])
-        ids = [self.text[start + place % period] for place in range(length)]
-        return ids, list(ids) if period == WINDOW else [IGNORED] * length
+        """A stretch of the text or, half the time, a short one over and over."""
+        start, period = (
+            self.random.randrange(len(self.text) - WINDOW),
+            self.random.choice([WINDOW, self.random.randint(12, 60)]),
+        )
+        return [self.text[start + place % period] for place in range(length)]
 
     def one(self):
         choose, facts = self.random.choice, []
-        for thing in self.random.sample(THINGS.split(","), self.random.randint(2, 5)):
+        for thing in self.random.sample(THINGS.split(","), self.random.randint(1, 4)):
             subject = choose([f"the {thing}", f"{choose(NAMES.split())}'s {thing}"])
             facts.append({"subject": subject, "Subject": subject[0].upper() + subject[1:], "value": self.value()})
         statements = [self.encode(f"\n{choose(STATEMENTS).format(**fact)}\n") for fact in facts]
@@ -70,17 +71,18 @@ class Exercises:
             for fact in self.random.sample(facts, len(facts))
         ]
         room = WINDOW - sum(map(len, statements)) - sum(len(question) + len(answer) for question, answer in asked)
-        ids, labels = self.filler(room - self.random.randrange(BLOCK))
+        ids = self.filler(room - self.random.randrange(BLOCK))
         # Mostly early, where the oldest of the retrieved blocks will lie.
         places = sorted((int(len(ids) * self.random.random() ** 2) for _ in facts), reverse=True)
         for place, statement in zip(places, statements, strict=True):
-            ids[place:place], labels[place:place] = statement, [IGNORED] * len(statement)
+            ids[place:place] = statement
+        labels = [-100] * len(ids)
         for question, answer in asked:
-            ids, labels = ids + question + answer, labels + [IGNORED] * len(question) + answer
+            ids, labels = ids + question + answer, labels + [-100] * len(question) + answer
         return {"input_ids": ids, "labels": labels}
 
 
-def examples(model, paths, count, share=0.4, seed=0):
+def examples(model, paths, count, share=0.5, seed=0):
     tokenizer = transformers.AutoTokenizer.from_pretrained(model).backend_tokenizer
     text = [token for path in paths for token in tokenizer.encode(path.read_text("utf-8")).ids]
     exercises = Exercises(tokenizer, text, seed)
@@ -94,7 +96,7 @@ def main():
     parser.add_argument("texts", nargs="+", type=Path, help="varied running text, half a million tokens or more")
     parser.add_argument("--out", required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--steps", type=int, default=640)
+    parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--plain", action="store_true", help="the same training without landmarks, to compare with")
     arguments = parser.parse_args()
     options = {"steps": arguments.steps, "batch_size": 4, "lr": 1.5e-3, "rank": 32, "schedule": "cosine-floor"}
