@@ -70,7 +70,8 @@ def _product(weight: Weight, back: bool, x: np.ndarray, stage: Stage, thin: Thin
     sweep(x, stage, thin=thin)
     room = torch.from_numpy(empty(len(x), weight.shape[back]))  # it may be kept for long, so not on the heap
     if BEATS_TORCH_IN_FP32 and isinstance(weight, FloatWeight) and weight.product_type == torch.float32:
-        multiply_rows(x, as_array(weight.matrix), back, (y := room).numpy())
+        matrix = np.from_dlpack(weight.matrix.detach())  # after `numpy()`, FSDP could never free its memory
+        multiply_rows(x, np.ascontiguousarray(matrix), back, (y := room).numpy())
     else:
         y = (weight.backward if back else weight)(torch.from_numpy(x), room)
     for term in (extras.bias, extras.onto):
